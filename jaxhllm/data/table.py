@@ -1,0 +1,153 @@
+"""The one place that turns what users pass into checked, encoded rows."""
+
+import os
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jaxhllm.data.variables import MISSING, Variables, factorize, listed, plain, sorted_labels
+
+# A DataFrame, a 2-D array (its columns are named 0, 1, ...) or the path of a CSV file.
+TableLike = Any
+# The name of a column, or one number for each row.
+CountsLike = Any
+
+MAX_LEVELS = 500
+# Without a declaration, more distinct numbers than this are taken for measurements.
+_MAX_WHOLE_NUMBERS = 60
+_MAX_FRACTIONS = 15
+# Among fewer labels than this, it says nothing that most occur once.
+_FEWEST_IDENTIFIERS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Encoded rows, each with the number of observations that it stands for."""
+
+    variables: Variables
+    codes: Int[np.ndarray, "rows variables"]
+    counts: Float[np.ndarray, " rows"]
+
+
+def read_table(table: TableLike, counts: CountsLike = None, variables: Variables | None = None) -> Dataset:
+    """Encode a table. Its levels are found from its rows, unless `variables` gives them."""
+    frame, weights = _split_counts(as_frame(table), counts)
+    if not weights.any():
+        cause = "has no rows" if len(frame) == 0 else "has only counts of zero"
+        raise ValueError(f"The table {cause}. Pass at least one observation.")
+    observed = frame if weights.all() else frame.loc[weights > 0]
+    variables = variables or _find_variables(observed, max(len(observed), weights.sum()))
+    if observed is not frame:
+        frame = _with_known_levels(frame, weights > 0, variables)
+    codes = variables.encode(frame)
+    require_complete(codes, variables)
+    return Dataset(variables, codes, weights)
+
+
+def as_frame(table: TableLike) -> pd.DataFrame:
+    """A DataFrame with distinct column names."""
+    if isinstance(table, str | os.PathLike):
+        table = pd.read_csv(table, keep_default_na=False, na_values=[""])
+    elif not isinstance(table, pd.DataFrame):
+        array = np.asarray(table, dtype=None if hasattr(table, "dtype") else object)
+        if array.ndim != 2:
+            raise ValueError(
+                f"The table must be a DataFrame, a 2-D array or the path of a CSV file, but got a "
+                f"{type(table).__name__} with shape {array.shape}. Give one row per observation."
+            )
+        table = pd.DataFrame(array, copy=False)
+    if table.columns.has_duplicates:
+        repeated = table.columns[table.columns.duplicated()].unique()
+        raise ValueError(f"More than one column is named {listed(repeated)}. Give each its own name.")
+    return table
+
+
+def require_complete(codes: Int[np.ndarray, "rows variables"], variables: Variables) -> None:
+    incomplete = np.flatnonzero(codes.min(axis=0, initial=0) == MISSING)
+    if len(incomplete):
+        raise ValueError(
+            f"Column(s) {listed(variables.named(incomplete))} have missing values. Drop those rows with "
+            "table.dropna(), or make the gaps a level with table.fillna('missing')."
+        )
+
+
+def _split_counts(frame: pd.DataFrame, counts: CountsLike) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:
+    if counts is None:
+        return frame, np.ones(len(frame))
+    source = "counts"
+    if np.ndim(counts) == 0:
+        if counts not in frame.columns:
+            raise ValueError(
+                f"counts={counts!r} is not a column (columns: {listed(frame.columns)}). "
+                "Name a column, or pass one number for each row."
+            )
+        frame, counts, source = frame.drop(columns=counts), frame[counts], f"The counts in column {counts!r}"
+    elif isinstance(counts, pd.Series) and not counts.index.equals(frame.index):
+        counts = _aligned(counts, frame.index)
+    try:
+        weights = pd.Series(np.asarray(counts)).astype("Float64").to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{source} must be one number for each row ({error}).") from error
+    if len(weights) != len(frame):
+        raise ValueError(f"counts has {len(weights)} numbers for {len(frame)} rows. Give one for each row.")
+    bad = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
+    if len(bad):
+        raise ValueError(
+            f"{source} must be finite and not negative, but row {plain(frame.index[bad[0]])!r} has "
+            f"{weights[bad[0]]}. Correct or drop that row."
+        )
+    return frame, weights
+
+
+def _aligned(counts: pd.Series, index: pd.Index) -> pd.Series:
+    if not (counts.index.is_unique and index.isin(counts.index).all()):
+        raise ValueError(
+            "counts is a Series whose index does not match the table's. Give it the table's index, "
+            "or pass counts.to_numpy() to match by position."
+        )
+    return counts.reindex(index)
+
+
+def _find_variables(frame: pd.DataFrame, observations: float) -> Variables:
+    if frame.shape[1] == 0:
+        raise ValueError("The table has no columns. Pass at least one categorical column.")
+    levels = tuple(_find_levels(column, name, observations) for name, column in frame.items())
+    return Variables(tuple(name.item() if isinstance(name, np.generic) else name for name in frame), levels)
+
+
+def _find_levels(column: pd.Series, name: Hashable, observations: float) -> tuple[Hashable, ...]:
+    distinct = column.nunique() if column.dtype != object else len(factorize(column, name)[1])
+    if distinct >= _FEWEST_IDENTIFIERS and distinct > observations / 2:
+        raise ValueError(
+            f"Column {name!r} has {distinct} distinct values in {observations:.0f} rows, so it looks like an "
+            "ID or a continuous measurement. Drop it, or bin it into a few levels."
+        )
+    declared = isinstance(column.dtype, pd.CategoricalDtype)
+    size = len(column.cat.categories) if declared else distinct
+    if size > MAX_LEVELS:
+        raise ValueError(
+            f"Column {name!r} has {size} levels, and the limit is {MAX_LEVELS}. Drop it if it is an ID, "
+            "bin it if it is continuous, or merge its rare levels."
+        )
+    if declared:
+        return tuple(plain(label) for label in column.cat.categories)
+    labels = sorted_labels(factorize(column, name)[1])
+    if all(isinstance(label, int | float) for label in labels):
+        whole = all(isinstance(label, int) for label in labels)
+        if size > (_MAX_WHOLE_NUMBERS if whole else _MAX_FRACTIONS):
+            raise ValueError(
+                f"Column {name!r} has {size} distinct numbers, so it looks continuous. Bin it into a few "
+                "levels, or declare it with .astype('category') if each number is a level."
+            )
+    return tuple(labels)
+
+
+def _with_known_levels(frame: pd.DataFrame, counted: np.ndarray, variables: Variables) -> pd.DataFrame:
+    """A row with no count is as good as absent, so one with an unknown label becomes a copy of another."""
+    known = [frame[name].isin(levels) for name, levels in zip(variables.names, variables.levels, strict=True)]
+    usable = counted | np.all(known, axis=0)
+    return frame.iloc[np.where(usable, np.arange(len(frame)), np.argmax(counted))]

@@ -1,0 +1,143 @@
+"""Where each weight of a hierarchical list of terms lives, and what it adds to the energy.
+
+The *params* are one main effect per level, then one block of weights per term. The *coefficients* are the
+energy's, as a polynomial: one per feature, then one per *monomial*, a product of features of a term.
+A table's weights are its coordinates in an orthonormal basis, so a block's norm is its table's norm.
+A full table holds a part for each of its sub-terms. Its parts of order one and zero are left out: the free
+main effects can stand in for them, so they are zero at every optimum.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm.arrays import ragged, starts
+from jaxhllm.factors.basis import Basis
+from jaxhllm.factors.terms import Term, as_array, inclusions
+
+Parameterization = Literal["full", "contrast", "weighted_ising", "ising"]
+
+
+class Entries(NamedTuple):
+    """A sparse matrix: `output[target] += scale * input[source]`."""
+
+    source: Int[np.ndarray, " entries"]
+    target: Int[np.ndarray, " entries"]
+    scale: Float[np.ndarray, " entries"]
+
+    def apply(self, values: Float[np.ndarray, " inputs"], outputs: int) -> Float[np.ndarray, " outputs"]:
+        return np.bincount(self.target, self.scale * values[self.source], outputs)
+
+
+class Monomials(NamedTuple):
+    """Products of features, term by term, with the last variable's feature changing fastest."""
+
+    term: Int[np.ndarray, " monomials"]
+    features: Int[np.ndarray, "monomials order"]
+    """Filled up with the constant."""
+    strides: Int[np.ndarray, "monomials order"]
+    """How far on in this list the monomial with each variable's next feature is."""
+
+
+def monomials(basis: Basis, terms: Sequence[Term]) -> Monomials:
+    variables = as_array(terms, len(basis.sizes))
+    shared = np.vstack([basis.present, np.ones(basis.channels, bool)])[variables].all(axis=1)
+    widths = np.append(basis.widths, 1)[variables]
+    strides = widths.prod(axis=1, keepdims=True) // widths.cumprod(axis=1)
+    terms_by_channel, channels = np.nonzero(shared)
+    run, place = ragged(widths.prod(axis=1)[terms_by_channel])
+    term = terms_by_channel[run]
+    features = np.append(basis.first, 0)[variables][term] + place[:, None] // strides[term] % widths[term]
+    features += basis.width * channels[run, None]
+    return Monomials(
+        term, np.where(variables[term] < len(basis.sizes), features, basis.features), strides[term]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Index tables for one list of terms, which must hold every sub-term of each."""
+
+    basis: Basis
+    parameterization: Parameterization
+    terms: Sequence[Term]
+
+    @cached_property
+    def orders(self) -> Int[np.ndarray, " terms"]:
+        return np.array([len(term) for term in self.terms], np.int64)
+
+    @cached_property
+    def inclusions(self) -> tuple[Int[np.ndarray, " inclusions"], Int[np.ndarray, " inclusions"]]:
+        return inclusions(self.terms)
+
+    @cached_property
+    def monomials(self) -> Monomials:
+        return monomials(self.basis, self.terms)
+
+    @property
+    def mains(self) -> int:
+        return sum(self.basis.sizes)
+
+    @cached_property
+    def block(self) -> Int[np.ndarray, " weights"]:
+        """The term of each weight."""
+        return self._weights[0]
+
+    @cached_property
+    def block_sizes(self) -> Int[np.ndarray, " terms"]:
+        return np.bincount(self.block, minlength=len(self.terms))
+
+    @property
+    def weight_entries(self) -> Entries:
+        """From the weights to the monomials."""
+        return self._weights[1]
+
+    @cached_property
+    def entries(self) -> Entries:
+        """From all params to all coefficients."""
+        basis, weights = self.basis, self.weight_entries
+        feature, level = np.nonzero(basis.values)
+        variable = basis.owners[feature % max(basis.width, 1)]
+        # A table of main effects is projected onto the features, which are orthogonal.
+        scale = basis.values[feature, level] / np.sum(basis.values**2, axis=1)[feature]
+        return Entries(
+            np.concatenate(
+                [starts(np.array(basis.sizes, np.int64))[variable] + level, self.mains + weights.source]
+            ),
+            np.concatenate([feature, basis.features + weights.target]),
+            np.concatenate([scale, weights.scale]),
+        )
+
+    def block_norms(self, params: Float[np.ndarray, " params"]) -> Float[np.ndarray, " terms"]:
+        weights = params[self.mains : self.mains + len(self.block)]
+        return np.sqrt(np.bincount(self.block, weights**2, len(self.terms)))
+
+    def carry_over(self, params: Float[np.ndarray, " params"], old: "Layout") -> Float[np.ndarray, " new"]:
+        """The params of another layout, moved to this one. New terms start at zero."""
+        position = {term: index for index, term in enumerate(old.terms)}
+        known = np.array([position.get(term, -1) for term in self.terms], np.int64)
+        term, place = ragged(self.block_sizes)
+        sources = old.mains + np.append(starts(old.block_sizes), 0)[known[term]] + place
+        weights = np.where(known[term] >= 0, params.take(sources, mode="clip"), 0.0)
+        return np.concatenate([params[: self.mains], weights])
+
+    @cached_property
+    def _weights(self) -> tuple[Int[np.ndarray, " weights"], Entries]:
+        term = self.monomials.term
+        each = np.arange(len(term))
+        if self.parameterization == "weighted_ising":
+            return term, Entries(each, each, np.ones(len(term)))
+        if self.parameterization == "ising":
+            return np.arange(len(self.terms)), Entries(term, each, np.ones(len(term)))
+        block, targets = term, each
+        if self.parameterization == "full":
+            inner, outer = self.inclusions
+            counts = np.bincount(term, minlength=len(self.terms))
+            part, place = ragged(counts[inner])
+            block, targets = outer[part], starts(counts)[inner[part]] + place
+        cells = np.append(self.basis.sizes, 1.0)[as_array(self.terms, len(self.basis.sizes))].prod(axis=1)
+        return block, Entries(np.arange(len(block)), targets, cells[block] ** -0.5)

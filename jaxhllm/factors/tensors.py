@@ -1,0 +1,103 @@
+"""Padded factor tensors: batches of terms of one order, each with its table of log-potentials."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxhllm.arrays import AnyArray
+
+
+class TableFactors(eqx.Module):
+    """One table per factor. An axis may be longer than its variable has levels; the rest is ignored.
+
+    >>> agree = TableFactors(np.array([[0, 1]]), np.eye(2)[None])
+    >>> agree.log_potentials(np.array([[[0, 0], [0, 1]]])).tolist()
+    [[1.0, 0.0]]
+    """
+
+    variables: Int[AnyArray, "factors order"]
+    tables: Float[AnyArray, "factors *levels"]
+
+    def log_potentials(self, codes: Int[AnyArray, "factors order rows"]) -> Float[Array, "factors rows"]:
+        """Each factor's value where its variables take these levels."""
+        count, *shape = self.tables.shape
+        cells = jnp.arange(count, dtype=jnp.int32)[:, None]
+        for axis, length in enumerate(shape):
+            cells = cells * length + jnp.minimum(codes[:, axis], length - 1)
+        return jnp.asarray(self.tables).reshape(-1).at[cells].get(mode="clip")
+
+    def dense(self) -> "TableFactors":
+        return self
+
+    def table(self, index: int) -> Float[AnyArray, " *levels"]:
+        return self.tables[index]
+
+
+class AgreementFactors(eqx.Module):
+    """Ising tables: a factor takes a label's weight where all its variables have that label, else zero."""
+
+    variables: Int[AnyArray, "factors order"]
+    weights: Float[AnyArray, "factors labels"]
+    labels: Int[AnyArray, "variables levels"]
+    """The label of each level of every variable of the model."""
+
+    def log_potentials(self, codes: Int[AnyArray, "factors order rows"]) -> Float[Array, "factors rows"]:
+        """Each factor's value where its variables take these levels."""
+        labels = jnp.asarray(self.labels).at[self.variables[:, :, None], codes].get(mode="clip")
+        agree = jnp.all(labels == labels[:, :1], axis=1)
+        return jnp.where(agree, jnp.take_along_axis(self.weights, labels[:, 0], axis=1, mode="clip"), 0.0)
+
+    def dense(self) -> TableFactors:
+        """The same factors as tables. NumPy arrays give NumPy tables."""
+        count, order = self.variables.shape
+        labels = self.labels[self.variables]
+        tables = self.weights[np.arange(count)[:, None], labels[:, 0]]
+        first = labels[:, 0]
+        for axis in range(1, order):
+            first = first[..., None]
+            tables = tables[..., None] * (first == labels[:, axis].reshape(count, *[1] * axis, -1))
+        return TableFactors(self.variables, tables)
+
+    def table(self, index: int) -> Float[AnyArray, " *levels"]:
+        one = slice(index, index + 1)
+        return AgreementFactors(self.variables[one], self.weights[one], self.labels).dense().tables[0]
+
+
+Factors = TableFactors | AgreementFactors
+
+
+def pack_tables(tables: Iterable[tuple[Sequence[int], np.ndarray]]) -> tuple[TableFactors, ...]:
+    """Batch `(variables, table)` pairs. Tables share a batch only if their axes are of like length.
+
+    >>> (pairs,) = pack_tables([((0, 1), np.ones((2, 3))), ((1, 2), np.ones((3, 2)))])
+    >>> pairs.variables.tolist(), pairs.tables.shape
+    ([[1, 0], [1, 2]], (2, 3, 2))
+    """
+    batches = defaultdict(list)
+    for variables, table in tables:
+        axes = sorted(range(table.ndim), key=lambda axis: -table.shape[axis])
+        size_class = tuple(max(table.shape[axis] - 1, 1).bit_length() for axis in axes)
+        batches[size_class].append(([variables[axis] for axis in axes], table.transpose(axes)))
+    return tuple(_stack(batches[key]) for key in sorted(batches, key=lambda key: (len(key), key)))
+
+
+def unpack_tables(
+    factors: Sequence[Factors], sizes: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """Each factor's variables in ascending order, and its table without padding."""
+    for batch in jax.device_get(list(factors)):
+        for index, variables in enumerate(batch.variables.tolist()):
+            table = batch.table(index)[tuple(slice(sizes[variable]) for variable in variables)]
+            yield tuple(sorted(variables)), table.transpose(np.argsort(variables))
+
+
+def _stack(batch: list[tuple[list[int], np.ndarray]]) -> TableFactors:
+    tables = np.zeros((len(batch), *np.max([table.shape for _, table in batch], axis=0)))
+    for index, (_, table) in enumerate(batch):
+        tables[(index, *map(slice, table.shape))] = table
+    return TableFactors(np.array([variables for variables, _ in batch], np.int32), tables)

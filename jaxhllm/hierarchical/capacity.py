@@ -1,0 +1,71 @@
+"""Lengths to pad a growing working set to, so that a whole path compiles its solver once or twice."""
+
+import numpy as np
+
+from jaxhllm.factors.layout import Layout
+from jaxhllm.factors.terms import sum_of_products
+from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.limits import all_cells
+from jaxhllm.hierarchical.problem import Problem
+
+_GROWTH = 4
+_MOST_SPARE = 2**21
+# Padding to the usual number of params costs a path about as much as one more compilation would.
+_FEWEST_PARAMS, _USUAL_PARAMS, _MOST_PARAMS = 2**11, 2**14, 2**17
+# Useful fits have no more params than this for each observation.
+_PARAMS_PER_OBSERVATION = 4
+# A param costs the solver about as much as this many cells of the table cost the loss.
+_CELLS_PER_PARAM = 64
+_FIRST_DEPTH = 4
+
+
+class Capacity:
+    """The length of every axis of a `Problem`. When one is outgrown, all get room to grow."""
+
+    def __init__(self, design: Design) -> None:
+        self.design = design
+        self.lengths = _first_lengths(design)
+
+    def problem(self, layout: Layout) -> Problem:
+        needs: dict[str, int] = {}
+
+        def room(axis: str, length: int) -> int:
+            needs[axis] = length
+            return max(length, self.lengths[axis])
+
+        problem = Problem.padded(self.design, layout, room)
+        if all(length <= self.lengths[axis] for axis, length in needs.items()):
+            return problem
+        for axis, length in needs.items():
+            wanted = min(_GROWTH * length, length + _MOST_SPARE)
+            if axis == "depth":
+                wanted = min(length + 1, self.design.max_order)
+            self.lengths[axis] = max(self.lengths[axis], wanted)
+        return Problem.padded(self.design, layout, room)
+
+
+def _first_lengths(design: Design) -> dict[str, int]:
+    basis, variables = design.basis, len(design.columns)
+    cells = len(design.rows.counts) * basis.features
+    observations = max(design.rows.counts.sum(), len(design.rows.counts))
+    usual = np.clip(_PARAMS_PER_OBSERVATION * observations, _FEWEST_PARAMS, _USUAL_PARAMS)
+    budget = min(max(usual, cells / _CELLS_PER_PARAM), _MOST_PARAMS)
+    is_ising = design.options.parameterization == "ising"
+    pair_size = 1 if is_ising else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)
+    # A membership costs the solver about as much as a param, so they share the budget.
+    params = min(budget / (1 + 1 / pair_size), all_cells(design))
+    memberships = params / pair_size
+    counts = sum_of_products([1] * variables, max(design.max_order, 2))
+    terms = min(max(memberships / 4, min(memberships, counts[2])), sum(counts[2:]))
+    mains = len(design.layout([]).entries.source)
+    lengths = {
+        "params": params + sum(basis.sizes),
+        "entries": params * (basis.channels if is_ising else 1) + mains,
+        "coefficients": params + basis.features,
+        "centring": params * (1 if design.options.parameterization == "full" else 4),
+        "terms": terms,
+        "memberships": memberships,
+        "slabs": params / 1024,
+        "depth": max(min(_FIRST_DEPTH, design.max_order), 2),
+    }
+    return {axis: max(int(length), 1) for axis, length in lengths.items()}

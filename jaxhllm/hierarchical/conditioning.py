@@ -1,0 +1,74 @@
+"""A change of variables that makes the objective rounder. It does not change the optimum.
+
+*Centring* takes out of each monomial what the free main effects can stand in for. *Scales* even out the
+curvature across main effects and blocks. Both are worked out as if the columns were independent.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxhllm.arrays import AnyArray
+from jaxhllm.factors.layout import Entries, Layout
+
+# Real columns are not independent, and the many terms of high order then push the same few states. Their
+# penalty is also stiffer. Shorter steps for them halve the iterations, unless the penalty is faint.
+_STIFFNESS_PER_ORDER = 6.0
+_STIFFEST_ORDER = 4
+_FAINT_PENALTY = 1e-3
+_MAIN_STIFFNESS = 2.0
+
+
+def centring(layout: Layout, frequencies: Float[np.ndarray, "variables levels"]) -> Entries:
+    """What the monomials' coefficients add to the main coefficients."""
+    features = layout.monomials.features
+    other_means = _products_of_others(_moments(layout, frequencies, 1))
+    monomial, axis = np.nonzero(features < layout.basis.features)
+    return Entries(layout.basis.features + monomial, features[monomial, axis], -other_means[monomial, axis])
+
+
+def curvatures(
+    layout: Layout, frequencies: Float[np.ndarray, "variables levels"], *, pseudo: bool
+) -> Float[np.ndarray, " terms"]:
+    """The mean second derivative of the loss along each term's centred weights."""
+    means, squares = _moments(layout, frequencies, 1), _moments(layout, frequencies, 2)
+    variances, other_means = squares - means**2, _products_of_others(means)
+    if pseudo:
+        each = np.sum(variances * (_products_of_others(squares) - other_means**2), axis=1)
+    else:
+        each = squares.prod(axis=1) - means.prod(axis=1) ** 2 - np.sum(variances * other_means**2, axis=1)
+    source, target, scale = layout.weight_entries
+    totals = np.bincount(layout.block[source], scale**2 * each[target], len(layout.terms))
+    return np.maximum(totals / np.maximum(layout.block_sizes, 1), np.finfo(np.float32).eps ** 2)
+
+
+def main_scales(frequencies: Float[AnyArray, " mains"]) -> Float[Array, " mains"]:
+    return jax.lax.rsqrt(_MAIN_STIFFNESS * frequencies)
+
+
+def block_scales(
+    curvatures: Float[AnyArray, " terms"],
+    orders: Int[AnyArray, " terms"],
+    strengths: Float[Array, " terms"],
+    *,
+    ridge: bool,
+) -> Float[Array, " terms"]:
+    """The unit in which the solver measures each block, when its penalty has this strength."""
+    # Dependence lifts the small curvatures most, so they are trusted only halfway, on a log scale.
+    metric = jnp.sqrt(curvatures)
+    if not ridge:
+        stiffness = _STIFFNESS_PER_ORDER ** (jnp.minimum(orders, _STIFFEST_ORDER) - 2).astype(metric.dtype)
+        metric *= 1 + (stiffness - 1) * strengths / (strengths + _FAINT_PENALTY)
+    return jax.lax.rsqrt(metric + (2 if ridge else 1) * strengths)
+
+
+def _moments(layout: Layout, frequencies: np.ndarray, power: int) -> Float[np.ndarray, "monomials order"]:
+    """The mean of a power of each feature of each monomial."""
+    basis = layout.basis
+    own = frequencies[np.tile(basis.owners, basis.channels), : basis.values.shape[1]]
+    return np.append(np.sum(own * basis.values**power, axis=1), 1.0)[layout.monomials.features]
+
+
+def _products_of_others(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows columns"]:
+    return np.stack([np.delete(values, axis, axis=1).prod(axis=1) for axis in range(values.shape[1])], axis=1)

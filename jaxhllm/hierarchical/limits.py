@@ -1,0 +1,43 @@
+"""Refuse a list of terms that would not fit in memory, before any of it is built."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxhllm.factors.terms import Term, sum_of_products
+from jaxhllm.hierarchical.design import Design, approximately
+
+# Each cell takes about half a kilobyte, in index tables and the solver's memory.
+MAX_CELLS = 2**23
+
+
+def term_cells(design: Design, terms: Iterable[Term]) -> Float[np.ndarray, " terms"]:
+    """A bound on each term's weights, and on its sub-terms."""
+    lengths = (design.basis.widths + 1.0).tolist()
+    return design.basis.channels * np.array([prod(lengths[variable] for variable in term) for term in terms])
+
+
+def all_cells(design: Design) -> float:
+    """The cells of all terms up to the highest order allowed."""
+    return design.basis.channels * sum(sum_of_products(design.basis.widths + 1.0, design.max_order)[2:])
+
+
+def check_all_terms(design: Design) -> None:
+    cells = all_cells(design)
+    if cells > MAX_CELLS:
+        terms = sum(sum_of_products([1] * len(design.columns), design.max_order)[2:])
+        raise ValueError(
+            f"All terms up to order {design.max_order} on {len(design.columns)} columns are {approximately(terms)} "
+            f"terms with {approximately(cells)} cells, and the limit is {MAX_CELLS:,} cells. Lower max_order, "
+            "or use fit with the hierarchical penalty and a positive lam, which lists only the terms it needs."
+        )
+
+
+def check_terms(design: Design, terms: Iterable[Term], remedy: str = "Use fewer or smaller terms.") -> None:
+    cells = term_cells(design, terms).sum()
+    if cells > MAX_CELLS:
+        raise ValueError(
+            f"The terms have {approximately(cells)} cells, and the limit is {MAX_CELLS:,}. {remedy}"
+        )

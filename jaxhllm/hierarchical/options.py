@@ -1,0 +1,65 @@
+"""The options that define a problem, and their checks."""
+
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+from jaxhllm.factors.layout import Parameterization
+
+LossName = Literal["auto", "exact", "pseudo"]
+PenaltyName = Literal["hierarchical", "group", "ridge"]
+SearchName = Literal["auto", "boundary", "extended", "global"]
+SolverName = Literal["auto", "spg", "accelerated", "quasi_newton"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `fit`, `fit_path` and `Problem` take as keywords. See docs/options.md."""
+
+    loss: LossName = "auto"
+    parameterization: Parameterization = "full"
+    penalty: PenaltyName = "hierarchical"
+    max_order: int | None = None
+    order_factor: float = 2.0
+    search: SearchName = "auto"
+    solver: SolverName = "auto"
+    tolerance: float | None = None
+    max_steps: int = 10_000
+
+    def __post_init__(self) -> None:
+        check_choice("loss", self.loss, LossName)
+        check_choice("parameterization", self.parameterization, Parameterization)
+        check_choice("penalty", self.penalty, PenaltyName)
+        check_choice("search", self.search, SearchName)
+        check_choice("solver", self.solver, SolverName)
+        check_number("order_factor", self.order_factor, positive=True)
+        check_count("max_steps", self.max_steps)
+        if self.tolerance is not None:
+            check_number("tolerance", self.tolerance, positive=True)
+        if self.max_order is not None:
+            check_count("max_order", self.max_order)
+        elif self.penalty != "hierarchical":
+            raise ValueError(f"penalty={self.penalty!r} needs a cap on the order. Pass max_order=2 or 3.")
+
+
+def check_choice(option: str, value: Any, choices: Any) -> None:
+    names = get_args(choices)
+    if not isinstance(value, str) or value not in names:
+        raise ValueError(f"{option}={value!r} is not known. Use one of {', '.join(map(repr, names))}.")
+
+
+def check_number(option: str, value: Any, *, positive: bool = False) -> float:
+    """The value as a float. It may be a Python, NumPy or JAX scalar."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, Real) and not isinstance(number, bool):
+        number = float(number)
+        if isfinite(number) and (number > 0 or (number == 0 and not positive)):
+            return number
+    wanted = "above zero" if positive else "that is not negative"
+    raise ValueError(f"{option}={value!r} is not allowed. Pass a finite number {wanted}.")
+
+
+def check_count(option: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{option}={value!r} is not allowed. Pass a whole number of at least {least}.")

@@ -1,0 +1,200 @@
+"""Which terms outside the working set are tested, and which of them fail the test.
+
+A term B passes if the norm of its gradient is at most `lam * order_factor**(|B| - 2)`. If the working set
+is solved and every tested term passes, the solution is optimal over both together. A term that fails may
+still stay at zero, held there by the groups of its inactive sub-terms. One proximal step on the failing
+terms' gradient norms decides that exactly, which keeps the working set close to the active one.
+"""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, Self
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxhllm.arrays import pad, pad_indices
+from jaxhllm.factors.terms import (
+    Term,
+    all_terms,
+    closure,
+    faces,
+    in_order,
+    inclusions,
+    sub_terms,
+    sum_of_products,
+)
+from jaxhllm.hierarchical.design import Design, approximately
+from jaxhllm.hierarchical.gradients import Gradients, GridGradients, extension_gradients, grid_gradients
+from jaxhllm.hierarchical.problem import Problem, mean_loss
+from jaxhllm.losses.kernels import MAX_STATES
+from jaxhllm.penalties.groups import Groups
+from jaxhllm.penalties.kernels import prox
+
+# The default search goes through all states up to this many.
+_AFFORDABLE_STATES = 2**22
+# Limits on one scan of a wide table: its multiplications, and the gradient norms that it keeps.
+_AFFORDABLE = (5e10, 2**24)
+_POSSIBLE = (5e12, 2**27)
+# A scan that costs no more than this many evaluations of the loss is affordable at any size.
+_AFFORDABLE_EVALUATIONS = 64
+_FIRST_SUSPECTS = 200
+_FEWEST_MEMBERSHIPS = 2**13
+_SWEEPS = 60
+_BOUND_STEPS, _BOUND_MARGIN = 8, 1e-3
+
+
+@dataclass(frozen=True)
+class Search:
+    """The terms that are tested for one table."""
+
+    design: Design
+    name: Literal["boundary", "extended", "global"]
+    on_grid: bool
+    complete_order: int
+    """Every term up to this order is tested."""
+
+    @classmethod
+    def of(cls, design: Design) -> Self:
+        asked, top = design.options.search, design.max_order
+        on_grid = design.uses_states or design.grid_work <= _AFFORDABLE_STATES
+        if asked in ("auto", "global") and (on_grid or _within(design, top, _AFFORDABLE)):
+            return cls(design, "global", on_grid, top)
+        if asked == "global":
+            on_grid = design.grid_work <= MAX_STATES
+            if not on_grid and not _within(design, top, _POSSIBLE):
+                terms = sum(sum_of_products([1] * len(design.columns), top)[2:])
+                raise ValueError(
+                    f"search='global' would test {approximately(terms)} terms up to order {top} on "
+                    f"{len(design.columns)} columns, which is too many. Lower max_order, or use search='extended'."
+                )
+            return cls(design, "global", on_grid, top)
+        if asked == "boundary":
+            return cls(design, "boundary", on_grid, min(top, 2))
+        return cls(
+            design, "extended", on_grid, min(top, 3 if on_grid or _within(design, 3, _AFFORDABLE) else 2)
+        )
+
+    @property
+    def proved(self) -> str:
+        """Over which terms a converged fit is optimal, in words."""
+        if self.complete_order >= len(self.design.columns):
+            return "all terms"
+        complete = f"all terms up to order {self.complete_order}"
+        if self.complete_order >= self.design.max_order:
+            return complete
+        cap = "" if self.design.options.max_order is None else f" up to order {self.design.max_order}"
+        if self.name == "boundary":
+            return f"{complete}, and those{cap} whose sub-terms are all active"
+        return f"{complete}, and those{cap} that add one variable to an active term"
+
+    def tests(self, term: Term, active: Set[Term]) -> bool:
+        if len(term) <= self.complete_order:
+            return True
+        return (all if self.name == "boundary" else any)(face in active for face in faces(term))
+
+
+class Scan:
+    """The gradients of the tested terms at one solution. They serve every lam, and are found on demand."""
+
+    def __init__(
+        self, search: Search, problem: Problem, params: Float[np.ndarray, " params"], active: Set[Term]
+    ) -> None:
+        self.search, self.problem, self.params, self.active = search, problem, params, active
+        self._gradients: dict[int, Gradients] = {}
+
+    def loss(self) -> float:
+        """The loss at this solution, in full precision."""
+        gradients = self._up_to(2) if self.search.on_grid else None
+        if isinstance(gradients, GridGradients):
+            return gradients.loss
+        return float(mean_loss(self.problem.objective, self.problem.rows, self.params))
+
+    def entering(self, lam: float, working: Set[Term], *, least: float, thorough: bool) -> dict[Term, float]:
+        """Terms outside `working` that a step would move by more than `least`, with how far, best first.
+
+        Unless `thorough`, a wide table's scan leaves out the many terms that have no active sub-term.
+        """
+        gradients = self._up_to(self.search.complete_order if thorough else 2)
+        failing, suspects = (term for term, _ in self._failing(lam, gradients)), []
+        # The worst few usually settle it. Only to prove that nothing enters must all be looked at.
+        while batch := list(islice(failing, max(_FIRST_SUSPECTS, 2 * len(self.active), 4 * len(suspects)))):
+            suspects += batch
+            terms = in_order(closure(suspects) - self.active)
+            norms = gradients.norms[[gradients.index(term) for term in terms]]
+            moves = _proximal_step(self.search.design, terms, norms, lam)
+            moved = (index for index in np.argsort(-moves, kind="stable")[: np.sum(moves > least)])
+            if found := {terms[index]: float(moves[index]) for index in moved if terms[index] not in working}:
+                return found
+        return {}
+
+    def entry_lam(self) -> float:
+        """The largest lam at which some tested term would enter."""
+        design, gradients = self.search.design, self._up_to(self.search.complete_order)
+        worst, lam = next(self._failing(0.0, gradients), ((), 0.0))
+        if len(worst) <= 2 or design.options.penalty != "hierarchical":
+            return lam
+        # A higher term must also lift its sub-terms' groups. For any step, the loss's fall over the
+        # penalty's rise bounds the answer from below, and the proximal step at each bound gives a better one.
+        lam *= design.order_weights(np.array(len(worst))) / sum(
+            design.order_weights(np.array(len(term))) for term in sub_terms(worst)
+        )
+        terms = in_order(closure(term for term, _ in self._failing(lam, gradients)))
+        norms = gradients.norms[[gradients.index(term) for term in terms]]
+        for _ in range(_BOUND_STEPS):
+            moves = _proximal_step(design, terms, norms, lam * (1 - _BOUND_MARGIN))
+            if moves.any():
+                lam = max(lam, norms @ moves / design.penalty(terms, moves))
+        return float(lam) * (1 + _BOUND_MARGIN)
+
+    def _failing(self, lam: float, gradients: Gradients) -> Iterator[tuple[Term, float]]:
+        """Inactive terms that fail their own test at `lam`, worst first, with the lam at which each passes."""
+        design, orders = self.search.design, gradients.orders
+        weights = design.order_weights(np.arange(orders.max(initial=0) + 1))
+        passing_lams = gradients.norms / weights[orders]
+        failing = np.flatnonzero((passing_lams > lam) & (orders >= 2) & (orders <= design.max_order))
+        seen = set(self.active)
+        for index in failing[np.argsort(-passing_lams[failing], kind="stable")].tolist():
+            term = gradients.term(index)
+            if term not in seen and self.search.tests(term, self.active):
+                seen.add(term)
+                yield term, float(passing_lams[index])
+
+    def _up_to(self, complete_order: int) -> Gradients:
+        design = self.search.design
+        key = 0 if self.search.on_grid else complete_order
+        if key not in self._gradients:
+            if self.search.on_grid:
+                self._gradients[key] = grid_gradients(self.problem, self.params)
+            else:
+                singles = [(variable,) for variable in range(len(design.columns))]
+                parents = {*singles, *all_terms(len(singles), complete_order - 1)}
+                parents.update(term for term in self.active if len(term) < design.max_order)
+                self._gradients[key] = extension_gradients(self.problem, self.params, in_order(parents))
+        return self._gradients[key]
+
+
+def _proximal_step(
+    design: Design, terms: list[Term], norms: np.ndarray, lam: float
+) -> Float[np.ndarray, " terms"]:
+    """How far a proximal gradient step of length one takes each of these inactive terms from zero."""
+    radii = lam * design.order_weights(np.array([len(term) for term in terms]))
+    group, member = inclusions(terms)
+    if design.options.penalty == "group" or len(group) == len(terms):
+        return np.maximum(norms - radii, 0)
+    length = _FEWEST_MEMBERSHIPS
+    while length < len(group):
+        length *= 8
+    groups = Groups(pad_indices(group, length), pad_indices(member, length), np.ones(length), length)
+    return np.asarray(prox(pad(norms, length), pad(radii, length), groups, sweeps=_SWEEPS))[: len(terms)]
+
+
+def _within(design: Design, order: int, limits: tuple[float, float]) -> bool:
+    """Whether a wide table's scan of all terms up to `order` stays within these limits."""
+    basis, variables = design.basis, len(design.columns)
+    parents = sum(sum_of_products([1] * variables, max(order - 1, 1))[1:])
+    monomials = basis.channels * sum(sum_of_products(basis.widths, max(order - 1, 1))[1:])
+    multiplications = monomials * basis.features * len(design.rows.counts)
+    quick = multiplications <= limits[0] or monomials <= _AFFORDABLE_EVALUATIONS * basis.width
+    return order <= 2 or (quick and max(parents * variables, order * monomials) <= limits[1])

@@ -1,0 +1,154 @@
+"""The pseudo-likelihood of wide tables, by matrix products over chunks of rows.
+
+A feature's *field* is the derivative of the energy in that feature. The energy is linear in the features
+of any one variable, so their fields give that variable's conditional distribution.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxhllm.arrays import NOWHERE, PRECISION, AnyArray, dot, pad_indices, sum_by, take
+from jaxhllm.factors.basis import Basis
+from jaxhllm.factors.layout import Layout
+from jaxhllm.losses.interface import Room, ValueAndGrad
+from jaxhllm.losses.rows import Rows, conditional_loss
+from jaxhllm.losses.tiles import Tiles, products
+
+_CHUNK_ROWS = 1024
+
+# Main effects, the matrix of pairs and the tiles' matrices.
+_Operands = tuple[Array, Array, Array]
+
+
+class FieldLoss(eqx.Module):
+    """All pairs are one matrix product per channel. Higher orders are batched products of tiles."""
+
+    pair_cells: Int[AnyArray, " coefficients"]
+    """Where each coefficient of a pair lies in the upper triangle of the matrix of pairs."""
+    tiles: Tiles
+    basis: Basis = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, layout: Layout, room: Room) -> Self:
+        basis, (term, features, _) = layout.basis, layout.monomials
+        cells = features[:, 0] * basis.width + features[:, 1] % basis.width
+        cells = np.append(
+            np.full(basis.features, NOWHERE), np.where(layout.orders[term] == 2, cells, NOWHERE)
+        )
+        return cls(pad_indices(cells, room("coefficients", len(cells))), Tiles.of(layout, room), basis)
+
+    def on(self, rows: Rows) -> ValueAndGrad:
+        over_chunks = self._chunked(rows)
+
+        def on_chunk(operands: _Operands, features: Array, loss: Callable) -> tuple[Array, _Operands]:
+            return jax.value_and_grad(lambda operands: loss(self._fields(operands, features)))(operands)
+
+        def value_and_grad(coefficients: Array) -> tuple[Array, Array]:
+            operands, pull_back = jax.vjp(self._operands, coefficients)
+            value, gradient = over_chunks(on_chunk, operands)
+            return value, pull_back(gradient)[0]
+
+        return value_and_grad
+
+    def extension_gradients(
+        self, coefficients: Float[Array, " coefficients"], rows: Rows, parents: Int[Array, "depth parents"]
+    ) -> Float[Array, "parents features"]:
+        """The gradient in the coefficient of each parent monomial times each feature."""
+
+        def on_chunk(operands: _Operands, features: Array, loss: Callable) -> Array:
+            residuals = jax.grad(loss)(self._fields(operands, features))
+            tangents = jnp.concatenate([residuals, jnp.zeros_like(residuals[:1])])
+            values, changes = jax.jvp(lambda features: products(features, parents), (features,), (tangents,))
+            return dot(values, residuals.T) + dot(changes, features[:-1].T)
+
+        return self._chunked(rows)(on_chunk, self._operands(coefficients))
+
+    def _chunked(self, rows: Rows) -> Callable[[Callable, _Operands], Any]:
+        """A function that adds up `on_chunk(operands, features, loss of the fields)` over all rows."""
+        variables, count = rows.codes.shape
+        chunks = -(-count // _CHUNK_ROWS)
+        length = 16 * -(-count // (16 * chunks))
+        codes = jnp.pad(rows.codes, ((0, 0), (0, chunks * length - count)))
+        codes = codes.reshape(variables, chunks, length).swapaxes(0, 1)
+        shares = jnp.pad(rows.shares, (0, chunks * length - count)).reshape(chunks, length)
+        unseen = rows.unseen_shares(self.basis.sizes)
+
+        def over_chunks(on_chunk: Callable, operands: _Operands) -> Any:
+            dtype = operands[0].dtype
+
+            @jax.jit
+            def one(codes: Array, shares: Array) -> Any:
+                def loss(fields: Array) -> Array:
+                    return self._loss(fields, codes, shares.astype(dtype), unseen)
+
+                return on_chunk(operands, self._features(codes, dtype), loss)
+
+            def add(total: Any, chunk: tuple[Array, Array]) -> tuple[Any, None]:
+                return jax.tree.map(jnp.add, total, one(*chunk)), None
+
+            shapes = one.eval_shape(codes[0], shares[0])
+            zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+            return jax.lax.scan(add, zeros, (codes, shares))[0]
+
+        return over_chunks
+
+    def _operands(self, coefficients: Float[Array, " coefficients"]) -> _Operands:
+        basis = self.basis
+        upper = sum_by(self.pair_cells, coefficients, basis.features * basis.width)
+        upper = upper.reshape(basis.channels, basis.width, basis.width)
+        return coefficients[: basis.features], upper + upper.swapaxes(1, 2), self.tiles.matrices(coefficients)
+
+    def _features(self, codes: Int[Array, "variables rows"], dtype: Any) -> Float[Array, "features+1 rows"]:
+        basis = self.basis
+        # Every feature has one value up to some level, another at that level, and is zero after it.
+        values = np.vstack([basis.values, np.ones(basis.values.shape[1])])
+        level = values.shape[1] - 1 - np.argmax(values[:, ::-1] != 0, axis=1)
+        before, at = values[:, :1].astype(dtype), values[np.arange(len(values)), level, None].astype(dtype)
+        own = take(codes, np.append(np.tile(basis.owners, basis.channels), 0).astype(np.int32))
+        level = level.astype(codes.dtype)[:, None]
+        return jnp.where(own < level, before, jnp.where(own == level, at, 0))
+
+    def _fields(self, operands: _Operands, features: Array) -> Float[Array, "features rows"]:
+        mains, pairs, matrices = operands
+        if self.basis.channels == 1:
+            fields = dot(pairs[0], features[:-1])
+        else:
+            fields = dot(pairs, features[:-1].reshape(*pairs.shape[:2], -1)).reshape(len(mains), -1)
+        return self.tiles.add_to(fields + mains[:, None], matrices, features)
+
+    def _loss(self, fields: Array, codes: Array, shares: Array, unseen: Array | None) -> Float[Array, ""]:
+        total = jnp.zeros((), fields.dtype)
+        for bucket in self.basis.buckets:
+            smoothing = None if unseen is None else unseen[bucket]
+            logits = self._logits(fields, bucket)
+            losses = conditional_loss(logits, self.basis.sizes[bucket], codes[bucket], smoothing)
+            total += jnp.sum(losses * shares)
+        return total
+
+    def _logits(
+        self, fields: Float[Array, "features rows"], bucket: slice
+    ) -> Float[Array, "variables levels-1 rows"]:
+        basis = self.basis
+        first, widths = basis.first[bucket], basis.widths[bucket]
+        place = np.arange(widths[0])
+        own = np.minimum(place, widths[:, None] - 1) + first[:, None]
+        own = own[:, None, :] + basis.width * np.arange(basis.channels)[:, None]
+        values = basis.values[own, : basis.sizes[bucket.start]] * (place < widths[:, None])[:, None, :, None]
+        odds = (
+            (values[..., 1:] - values[..., :1])
+            .reshape(len(first), -1, values.shape[-1] - 1)
+            .astype(fields.dtype)
+        )
+        if basis.channels == 1 and widths[0] == widths[-1]:
+            gathered = fields[first[0] : first[-1] + widths[0]].reshape(len(first), widths[0], -1)
+        else:
+            gathered = take(fields, own.reshape(len(first), -1).astype(np.int32))
+        if odds.shape[1] == 1:
+            return odds.swapaxes(1, 2) * gathered
+        return jnp.einsum("vfl,vfr->vlr", odds, gathered, precision=PRECISION)

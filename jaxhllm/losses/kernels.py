@@ -1,0 +1,100 @@
+"""Likelihoods of padded factor tensors, as pure jitted functions. Their gradients come from autodiff."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxhllm.arrays import PRECISION, AnyArray, sum_by, take
+from jaxhllm.factors.basis import Basis, helmert
+from jaxhllm.factors.kronecker import along_axes
+from jaxhllm.factors.tensors import Factors, TableFactors
+from jaxhllm.losses.rows import conditional_loss
+from jaxhllm.losses.states import strides
+
+MAX_STATES = 2**24
+
+
+@jax.jit
+def energy(factors: Sequence[Factors], codes: Int[AnyArray, "rows variables"]) -> Float[Array, " rows"]:
+    """The sum of all log-potentials, which is the log-probability up to a constant.
+
+    >>> agree = TableFactors(np.array([[0, 1]]), np.eye(2)[None])
+    >>> energy([agree], np.array([[0, 0], [0, 1]])).tolist()
+    [1.0, 0.0]
+    """
+    chex.assert_rank(codes, 2)
+    values = (batch.log_potentials(take(codes.T, batch.variables)).sum(axis=0) for batch in factors)
+    return sum(values, jnp.zeros(len(codes)))
+
+
+@partial(jax.jit, static_argnames="sizes")
+def log_partition(factors: Sequence[Factors], sizes: tuple[int, ...]) -> Float[Array, ""]:
+    """The log of the sum of `exp(energy)` over all states of variables with `sizes` levels.
+
+    Its gradient in a table is that table's marginal distribution. The cost grows with the number of
+    states, and hardly with the number of factors.
+
+    >>> agree = TableFactors(np.array([[0, 1]]), np.log([[[3.0, 1.0], [1.0, 3.0]]]))
+    >>> round(float(jnp.exp(log_partition([agree], (2, 2)))), 3)
+    8.0
+    """
+    if prod(sizes) > MAX_STATES:
+        raise ValueError(f"There are {prod(sizes):,} states, and at most {MAX_STATES:,} can be enumerated.")
+    grid = sum((_coefficient_grid(batch.dense(), sizes) for batch in factors), jnp.zeros(prod(sizes)))
+    return jax.nn.logsumexp(along_axes(Basis(sizes).matrices, grid[None]))
+
+
+@partial(jax.jit, static_argnames="sizes")
+def pseudo_log_likelihood(
+    factors: Sequence[Factors], codes: Int[AnyArray, "rows variables"], sizes: tuple[int, ...]
+) -> Float[Array, " rows"]:
+    """For each row, the sum over variables of `log p(variable given all others)`.
+
+    >>> agree = TableFactors(np.array([[0, 1]]), np.log([[[3.0, 1.0], [1.0, 3.0]]]))
+    >>> round(float(jnp.exp(pseudo_log_likelihood([agree], np.array([[0, 0]]), (2, 2))[0])), 4)
+    0.5625
+    """
+    chex.assert_shape(codes, (None, len(sizes)))
+    logits = conditional_logits(factors, jnp.asarray(codes).T, max(2, *sizes))
+    return -conditional_loss(logits[:, 1:] - logits[:, :1], sizes, jnp.asarray(codes).T, None).sum(axis=0)
+
+
+def conditional_logits(
+    factors: Sequence[Factors], codes: Int[Array, "variables rows"], levels: int
+) -> Float[Array, "variables levels rows"]:
+    """The energy with one variable set to each level, up to a constant for each variable and row."""
+    logits = jnp.zeros((len(codes), levels, codes.shape[1]))
+    for batch in factors:
+        own = take(codes, batch.variables)
+        for axis in range(own.shape[1]):
+            count = batch.tables.shape[1 + axis] if isinstance(batch, TableFactors) else levels
+            at_level = jax.vmap(lambda level: batch.log_potentials(own.at[:, axis].set(level)), out_axes=1)  # noqa: B023
+            values = at_level(jnp.arange(min(count, levels), dtype=own.dtype))
+            logits = logits.at[batch.variables[:, axis], : values.shape[1]].add(values)
+    return logits
+
+
+def _coefficient_grid(batch: TableFactors, sizes: tuple[int, ...]) -> Float[Array, " states"]:
+    """The tables in each variable's Helmert basis, added up in one array with an axis per variable."""
+    coefficients = jnp.asarray(batch.tables)
+    count, *shape = coefficients.shape
+    cells = jnp.zeros(count, jnp.int32)
+    distinct, size_number = np.unique(sizes, return_inverse=True)
+    for axis, length in enumerate(shape):
+        variables = batch.variables[:, axis]
+        inverses = np.zeros((len(distinct), length, length))
+        for inverse, size in zip(inverses, distinct, strict=True):
+            inverse[:size, :size] = helmert(int(size))[:length, :length] / size
+        matrices = take(inverses.astype(coefficients.dtype), take(size_number, variables))
+        real = np.arange(length) < take(np.array(sizes), variables)[:, None]
+        coefficients = jnp.where(real.reshape(count, length, *[1] * (len(shape) - 1)), coefficients, 0.0)
+        coefficients = jnp.einsum("fl...,flc->f...c", coefficients, matrices, precision=PRECISION)
+        offsets = take(strides(sizes), variables)[:, None] * jnp.arange(length, dtype=jnp.int32)
+        cells = cells[..., None] + offsets.reshape(count, *[1] * axis, length)
+    return sum_by(cells, coefficients, prod(sizes))

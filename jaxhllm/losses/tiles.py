@@ -1,0 +1,102 @@
+"""Monomials packed into small dense matrices, so that high orders run as batched matrix products.
+
+A monomial adds to the *field* of each of its features: its coefficient times its *context*, the product
+of its other features. A tile holds a few contexts of one variable, and their coefficients for a few of
+that variable's features. Tiles come in slabs that fit the cache, and an empty slab costs nothing.
+"""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxhllm.arrays import NOWHERE, PRECISION, AnyArray, ragged, starts, take
+from jaxhllm.factors.layout import Layout
+from jaxhllm.losses.interface import Room
+
+_CONTEXTS_PER_SLAB = 512
+_TALLEST = 8
+
+
+class Tiles(eqx.Module):
+    """The monomials of order three and higher."""
+
+    outputs: Int[AnyArray, "slabs tiles height"]
+    """The features whose fields each tile adds to."""
+    contexts: Int[AnyArray, "slabs depth tiles width"]
+    """The features of each context, filled up with the constant."""
+    coefficients: Int[AnyArray, "slabs tiles height width"]
+
+    @classmethod
+    def of(cls, layout: Layout, room: Room) -> Self:
+        basis, (term, features, strides) = layout.basis, layout.monomials
+        height = int(np.clip(np.ceil(basis.width / len(basis.sizes)), 1, _TALLEST))
+        width = max(8, 1 << (4 * height - 1).bit_length())
+        depth = features.shape[1]
+
+        owners = np.tile(basis.owners, basis.channels)
+        place = np.tile(np.arange(basis.width), basis.channels) - basis.first[owners]
+        remaining = basis.widths[owners] - place
+        leads_tile = np.append(place % height == 0, False)
+        monomial, axis = np.nonzero(leads_tile[features] & (layout.orders[term] > 2)[:, None])
+        by_output = np.argsort(features[monomial, axis], kind="stable")
+        monomial, axis = monomial[by_output], axis[by_output]
+
+        counts = np.bincount(features[monomial, axis], minlength=basis.features)
+        output, rank = ragged(counts)
+        tile_counts = -(-counts // width)
+        tile, column = starts(tile_counts)[output] + rank // width, rank % width
+        per_slab = _CONTEXTS_PER_SLAB // width
+        slabs = room("slabs", -(-int(tile_counts.sum()) // per_slab))
+
+        lines = np.arange(height)
+        real = lines < remaining[output, None]
+        outputs = np.full((slabs * per_slab, height), NOWHERE, np.int32)
+        outputs[tile] = np.where(real, output[:, None] + lines, NOWHERE)
+        coefficients = np.full((slabs * per_slab, height, width), NOWHERE, np.int32)
+        numbers = basis.features + monomial[:, None] + strides[monomial, axis, None] * lines
+        coefficients[tile, :, column] = np.where(real, numbers, NOWHERE)
+        contexts = np.full((slabs * per_slab, room("depth", depth) - 1, width), basis.features, np.int32)
+        others = np.arange(depth - 1) + (np.arange(depth - 1) >= axis[:, None])
+        contexts[tile, : depth - 1, column] = features[monomial[:, None], others]
+        return cls(
+            outputs.reshape(slabs, per_slab, height),
+            contexts.reshape(slabs, per_slab, *contexts.shape[1:]).swapaxes(1, 2),
+            coefficients.reshape(slabs, per_slab, height, width),
+        )
+
+    def matrices(
+        self, coefficients: Float[Array, " coefficients"]
+    ) -> Float[Array, "slabs tiles height width"]:
+        return jnp.where(self.coefficients < len(coefficients), take(coefficients, self.coefficients), 0.0)
+
+    def add_to(
+        self,
+        fields: Float[Array, "features rows"],
+        matrices: Float[Array, "slabs tiles height width"],
+        features: Float[Array, "features+1 rows"],
+    ) -> Float[Array, "features rows"]:
+        def add_slab(fields: Array, outputs: Array, contexts: Array, matrix: Array) -> Array:
+            added = jnp.einsum("thw,twr->thr", matrix, products(features, contexts), precision=PRECISION)
+            return fields.at[outputs].add(added, mode="drop", wrap_negative_indices=False)
+
+        # Contexts are computed again for the gradient, so that memory does not grow with the terms.
+        @jax.checkpoint
+        def add_if_used(fields: Array, slab: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            used = slab[0][0, 0] != NOWHERE
+            return jax.lax.cond(used, add_slab, lambda fields, *_: fields, fields, *slab), None
+
+        return jax.lax.scan(add_if_used, fields, (self.outputs, self.contexts, matrices))[0]
+
+
+def products(
+    features: Float[Array, "features+1 rows"], factors: Int[Array, "depth ..."]
+) -> Float[Array, "... rows"]:
+    """The products of the features that are listed along the first axis."""
+    product = take(features, factors[0])
+    for factor in factors[1:]:
+        product *= take(features, factor)
+    return product

@@ -1,0 +1,61 @@
+"""A model as text and as a notebook table."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from html import escape
+
+from jaxhllm.data.variables import Variables
+from jaxhllm.model.report import Report
+
+_MOST_TERMS = 40
+
+Strengths = Mapping[tuple[Hashable, ...], float]
+
+
+def term_label(term: tuple[Hashable, ...]) -> str:
+    """The columns' names joined by colons. A name that could be misread is quoted.
+
+    >>> term_label(("age", "a:b"))
+    "age : 'a:b'"
+    """
+    return " : ".join(
+        repr(text) if ":" in text or not text.isprintable() else text for text in map(str, term)
+    )
+
+
+def as_text(variables: Variables, strengths: Strengths, report: Report) -> str:
+    heading, rows, footing = _parts(variables, strengths, report)
+    table = [f"{strength:>9}  {label}" for label, strength in [("term", "strength"), *rows]] if rows else []
+    return "\n".join([*heading, *table, *footing])
+
+
+def as_html(variables: Variables, strengths: Strengths, report: Report) -> str:
+    heading, rows, footing = _parts(variables, strengths, report)
+    cells = "".join(
+        f"<tr><td style='text-align:left'>{escape(label)}</td><td>{value}</td></tr>" for label, value in rows
+    )
+    table = (
+        f"<table><tr><th style='text-align:left'>term</th><th>strength</th></tr>{cells}</table>"
+        if rows
+        else ""
+    )
+    above, below = ("<br>".join(map(escape, lines)) for lines in (heading, footing))
+    # The classes stop MathJax from typesetting a name such as $a_1$.
+    return f"<div class='tex2jax_ignore mathjax_ignore'><p>{above}</p>{table}<p>{below}</p></div>"
+
+
+def _parts(
+    variables: Variables, strengths: Strengths, report: Report
+) -> tuple[list[str], list[tuple[str, str]], list[str]]:
+    orders = Counter(len(term) for term in strengths)
+    by_order = ", ".join(f"{count} of order {order}" for order, count in sorted(orders.items()))
+    heading = [
+        f"Log-linear model of {len(variables)} columns with {len(strengths)} terms"
+        + (f" ({by_order})" if orders else ""),
+        f"lam {report.lam:.4g}, {report.loss} loss, objective {report.objective:.6f}, "
+        + (f"optimal over {report.proved}" if report.converged else "NOT CONVERGED"),
+    ]
+    strongest = sorted(strengths, key=lambda term: -round(strengths[term], 6))
+    rows = [(term_label(term), f"{strengths[term]:.4f}") for term in strongest[:_MOST_TERMS]]
+    hidden = len(strongest) - len(rows)
+    return heading, rows, [f"... and {hidden} weaker terms; model.strengths has them all"] if hidden else []

@@ -1,0 +1,89 @@
+"""A sum of overlapping group norms, in the form that the solvers ask for."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxhllm.arrays import AnyArray, safe_sqrt, sum_by, take
+from jaxhllm.penalties.dykstra import Corrections, dykstra
+from jaxhllm.penalties.groups import Groups
+from jaxhllm.penalties.proximal import NormEstimates, shrinkage
+
+# The solvers call the maps again and again on nearby points, so each call only has to keep up.
+_PROX_SWEEPS = 1
+_CONE_SWEEPS = 30
+# Where the estimates of zero groups start: falling back to zero takes fewer sweeps than rising from it.
+_NEW_NORM = 1e-3
+
+
+class GroupNorm(eqx.Module):
+    """`sum(radii * groups.norms(block norms))`, for coordinates that are gathered into disjoint blocks.
+
+    The penalty sees only each block's norm. So its maps run on one number per block, and rescale the blocks.
+    """
+
+    block: Int[AnyArray, " size"]
+    """The block of each coordinate. One that is past the end marks a free coordinate."""
+    groups: Groups
+    radii: Float[Array, " groups"]
+    resolution: Float[Array, ""]
+    """A group whose norm is below this is set to exactly zero."""
+    blocks: int = eqx.field(static=True)
+
+    def value(self, x: Float[Array, " size"]) -> Float[Array, ""]:
+        return jnp.sum(self.radii * self.norms(x))
+
+    def norms(self, x: Float[Array, " size"]) -> Float[Array, " groups"]:
+        return self.groups.norms(self._block_norms(x))
+
+    def start_prox(self, x: Float[Array, " size"]) -> NormEstimates:
+        norms = self.norms(x)
+        return NormEstimates.at(jnp.where(norms > 0, norms, _NEW_NORM))
+
+    def prox(
+        self, x: Float[Array, " size"], step: Float[Array, ""], memory: NormEstimates
+    ) -> tuple[Float[Array, " size"], NormEstimates, Float[Array, ""]]:
+        factors, memory, errors = shrinkage(
+            self._block_norms(x),
+            self.groups,
+            step * self.radii,
+            memory,
+            resolution=self.resolution,
+            sweeps=_PROX_SWEEPS,
+        )
+        return self._rescale(x, factors), memory, jnp.linalg.norm(self.radii * errors)
+
+    def start_projection(self, x: Float[Array, " size"]) -> Corrections:
+        return Corrections.zeros(self.groups, x)
+
+    def project(
+        self, x: Float[Array, " size"], bounds: Float[Array, " groups"], step: Array, memory: Corrections
+    ) -> tuple[Float[Array, " size"], Corrections, Float[Array, ""]]:
+        norms = self._block_norms(x)
+        nearest, corrections = dykstra(norms, bounds, self.groups, memory.rescaled(step), sweeps=_CONE_SWEEPS)
+        nearest = jnp.maximum(nearest, 0)
+        memory = corrections.rescaled(1 / step)
+        error = self._subgradient_error(nearest, (norms - nearest) / step, memory)
+        return self._rescale(x, nearest / jnp.where(norms > 0, norms, 1.0)), memory, error
+
+    def _subgradient_error(self, norms: Array, claimed: Array, corrections: Corrections) -> Array:
+        """How far `claimed` is from a true subgradient at these block norms."""
+        groups = self.groups
+        group_norms = groups.norms(norms)
+        nonzero = group_norms > 0
+        lengths = safe_sqrt(groups.sum_by_group((corrections.removed / groups.weights) ** 2))
+        inside_ball = jnp.minimum(1, self.radii / jnp.where(lengths > 0, lengths, 1.0))
+        parts = jnp.where(
+            take(nonzero, groups.group),
+            groups.weights**2
+            * take(norms, groups.member)
+            * take(self.radii / jnp.where(nonzero, group_norms, 1.0), groups.group),
+            corrections.removed * take(inside_ball, groups.group),
+        )
+        return jnp.linalg.norm(claimed - groups.sum_by_member(parts, self.blocks))
+
+    def _block_norms(self, x: Float[Array, " size"]) -> Float[Array, " blocks"]:
+        return safe_sqrt(sum_by(self.block, x**2, self.blocks))
+
+    def _rescale(self, x: Float[Array, " size"], factors: Float[Array, " blocks"]) -> Float[Array, " size"]:
+        return x * jnp.where(self.block < self.blocks, take(factors, self.block), 1.0)

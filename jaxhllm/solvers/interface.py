@@ -1,0 +1,95 @@
+"""What a solver sees: a smooth function, a penalty, and points."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
+
+import equinox as eqx
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+Vector = Float[Array, " size"]
+Scalar = Float[Array, ""]
+
+# The value and the gradient at a point. The value's dtype tells how precisely it was computed.
+Smooth = Callable[[Vector], tuple[Scalar, Vector]]
+
+Tree = TypeVar("Tree")
+
+# A flat direction must not send a step to infinity.
+LONGEST_STEP = 1e8
+
+
+class Penalty(Protocol):
+    """A convex penalty whose proximal map may be iterative, and so keeps a memory between calls."""
+
+    def value(self, x: Vector) -> Scalar: ...
+
+    def start_prox(self, x: Vector) -> Any:
+        """The memory to start from near `x`."""
+
+    def prox(self, x: Vector, step: Scalar, memory: Any) -> tuple[Vector, Any, Scalar]:
+        """The proximal point, the new memory, and how far `(x - point) / step` is from a subgradient."""
+        ...
+
+
+class ConePenalty(Penalty, Protocol):
+    """A penalty `sum(radii * norms(x))`, which can be written with constraints `norms(x) <= bounds`."""
+
+    @property
+    def radii(self) -> Float[Array, " groups"]: ...
+
+    def norms(self, x: Vector) -> Float[Array, " groups"]: ...
+
+    def start_projection(self, x: Vector) -> Any: ...
+
+    def project(self, x: Vector, bounds: Array, step: Scalar, memory: Any) -> tuple[Vector, Any, Scalar]:
+        """Like `prox`, for the projection of `(x, bounds)` onto the constraints after a gradient step."""
+        ...
+
+
+class Trial(eqx.Module):
+    """A point to evaluate next, with a subgradient of the penalty there and that subgradient's error."""
+
+    x: Vector
+    subgradient: Vector
+    error: Scalar
+
+
+class Point(eqx.Module):
+    """An evaluated point."""
+
+    x: Vector
+    gradient: Vector
+    objective: Scalar
+    noise: Scalar
+    """Objectives that differ by less than this cannot be told apart."""
+    optimality: Scalar
+    """The length of a subgradient of the objective: zero at the optimum."""
+
+
+class Solver(Protocol):
+    """A rule that turns each evaluated point into the next one to try. `minimize` drives it."""
+
+    def init(self, x: Vector, penalty: Any) -> Any: ...
+
+    def step(self, state: Any, point: Point, smooth: Smooth, penalty: Any) -> tuple[Any, Trial]: ...
+
+
+def unevaluated(x: Vector) -> Point:
+    """A point that any evaluated one improves on."""
+    infinity = jnp.array(jnp.inf, x.dtype)
+    return Point(x, jnp.zeros_like(x), infinity, jnp.zeros_like(infinity), infinity)
+
+
+def proximal_step(
+    x: Vector, gradient: Vector, step: Scalar, penalty: Penalty, memory: Any
+) -> tuple[Trial, Any]:
+    """One proximal gradient step from `x`."""
+    moved = x - step * gradient
+    point, memory, error = penalty.prox(moved, step, memory)
+    return Trial(point, (moved - point) / step, error), memory
+
+
+def select(condition: Bool[Array, ""], chosen: Tree, otherwise: Tree) -> Tree:
+    return cast(Tree, optax.tree.where(condition, chosen, otherwise))
