@@ -1,5 +1,7 @@
 """Small array helpers that several layers share."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,21 +17,30 @@ NOWHERE = np.iinfo(np.int32).max
 PRECISION = jax.lax.Precision.HIGHEST
 
 
-def take(values: AnyArray, indices: AnyArray) -> Array:
+def namespace(*arrays: object) -> Any:
+    """NumPy if no argument is a JAX array, else `jax.numpy`. Host code then compiles nothing."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def take(values: AnyArray, indices: AnyArray) -> Any:
     """`values[indices]` along the first axis, for indices that are never negative."""
+    if namespace(values, indices) is np:
+        return np.take(values, indices, axis=0, mode="clip")
     return jnp.asarray(values).at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def sum_by(indices: AnyArray, values: Array, size: int) -> Array:
+def sum_by(indices: AnyArray, values: AnyArray, size: int) -> Any:
     """Add up the values that have the same index. Indices past `size` are padding."""
-    sums = jnp.zeros((size, *values.shape[indices.ndim :]), values.dtype)
-    return sums.at[indices].add(values, mode="drop", wrap_negative_indices=False)
+    if namespace(values, indices) is np:
+        return np.bincount(np.minimum(indices, size).ravel(), values.ravel(), size + 1)[:size]
+    return jnp.zeros(size, values.dtype).at[indices].add(values, mode="drop", wrap_negative_indices=False)
 
 
-def safe_sqrt(squares: Array) -> Array:
+def safe_sqrt(squares: AnyArray) -> Any:
     """The square root, with a derivative of zero at zero."""
+    xp = namespace(squares)
     # Mask before the root: its infinite slope at zero would turn gradients into NaN.
-    return jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1.0)), 0.0)
+    return xp.where(squares > 0, xp.sqrt(xp.where(squares > 0, squares, 1.0)), 0.0)
 
 
 def dot(left: AnyArray, right: AnyArray) -> Array:

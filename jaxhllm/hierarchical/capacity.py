@@ -1,9 +1,11 @@
 """Lengths to pad a growing working set to, so that a whole path compiles its solver once or twice."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from jaxhllm.factors.layout import Layout
-from jaxhllm.factors.terms import sum_of_products
+from jaxhllm.factors.terms import Term, sum_of_products
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.limits import all_cells
 from jaxhllm.hierarchical.problem import Problem
@@ -25,6 +27,17 @@ class Capacity:
     def __init__(self, design: Design) -> None:
         self.design = design
         self.lengths = _first_lengths(design)
+
+    def holds(self, terms: Iterable[Term]) -> bool:
+        """Whether these terms are likely to fit with no new compilation."""
+        layout = self.design.layout(terms)
+        needs = {
+            "terms": len(layout.terms),
+            "memberships": len(layout.inclusions[0]),
+            "entries": len(layout.entries.source),
+            "depth": layout.orders.max(initial=2) * (not self.design.uses_states),
+        }
+        return all(length <= self.lengths[axis] for axis, length in needs.items())
 
     def problem(self, layout: Layout) -> Problem:
         needs: dict[str, int] = {}

@@ -13,7 +13,7 @@ from jaxhllm.factors.terms import Term, all_terms, closure, in_order
 from jaxhllm.hierarchical.capacity import Capacity
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms, term_cells
-from jaxhllm.hierarchical.precision import default_tolerance
+from jaxhllm.hierarchical.precision import default_tolerance, loss_dtype
 from jaxhllm.hierarchical.problem import Solution, solve
 from jaxhllm.hierarchical.search import Scan, Search
 
@@ -51,10 +51,12 @@ class Controller:
         self.search = Search.of(design)
         self.capacity = Capacity(design)
         problem = self.capacity.problem(design.layout([]))
-        self.scan = Scan(self.search, problem, np.asarray(problem.objective.independence()), set())
+        self.scan = Scan(
+            self.search, problem, np.asarray(problem.objective.independence()), set(), self._dtype(1.0)
+        )
 
     def fit(self, lam: float) -> Optimum:
-        tolerance = float(default_tolerance(self.design, lam, np.dtype(float)))
+        tolerance = self._tolerance(lam)
         if lam == 0 or self.design.options.penalty == "ridge":
             check_all_terms(self.design)
             solutions = [
@@ -66,6 +68,12 @@ class Controller:
         objective = self.scan.loss() + lam * self.design.penalty(layout.terms, layout.block_norms(params))
         steps = sum(int(solution.steps) for solution in solutions)
         return Optimum(layout, params, lam, objective, float(last.optimality), bool(last.converged), steps)
+
+    def _tolerance(self, lam: float) -> float:
+        return float(default_tolerance(self.design, lam, np.dtype(float)))
+
+    def _dtype(self, lam: float) -> np.dtype:
+        return loss_dtype(self.design, np.dtype(float), self._tolerance(lam))
 
     def _search(self, lam: float, final: float) -> list[Solution]:
         working, tolerance, solutions = self.scan.active, np.inf, []
@@ -82,7 +90,10 @@ class Controller:
             nearly = (
                 self.scan.entering(_NEARLY * lam, kept, least=least, thorough=thorough) if solutions else {}
             )
+            needed = closure({*kept, *self._affordable(list(entering))})
             working = closure({*kept, *self._affordable(list(entering | nearly))})
+            if not self.capacity.holds(working):
+                working = needed
             loose = min(_LOOSENESS * float(np.linalg.norm(list(entering.values()))), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
             solutions.append(self._solve(working, lam, tolerance))
@@ -102,6 +113,6 @@ class Controller:
         active = closure(
             terms[index] for index in np.flatnonzero(problem.layout.block_norms(solution.params))
         )
-        self.scan = Scan(self.search, problem, solution.params, active)
+        self.scan = Scan(self.search, problem, solution.params, active, self._dtype(lam))
         self.on_round(lam, len(active))
         return solution

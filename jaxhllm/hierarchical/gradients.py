@@ -8,17 +8,14 @@ from typing import Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 from jaxhllm.arrays import pad
 from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.layout import monomials
 from jaxhllm.factors.terms import Term, as_array, faces
-from jaxhllm.hierarchical.objective import Objective
-from jaxhllm.hierarchical.precision import loss_dtype
 from jaxhllm.hierarchical.problem import Problem
 from jaxhllm.losses.fields import FieldLoss
-from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateLoss
 
 # Monomials that one call extends. The number is fixed, so that the call is compiled once.
@@ -99,7 +96,7 @@ def grid_gradients(problem: Problem, params: Float[np.ndarray, " params"]) -> Gr
     loss = objective.loss
     if not isinstance(loss, StateLoss):
         loss = StateLoss.of(problem.layout, lambda *_: objective.coefficient_count, pseudo=True)
-    value, grid = jax.device_get(_grid_gradient(objective, loss, problem.rows, params))
+    value, grid = jax.device_get(_grid_gradient(loss, objective.coefficients(params), problem.rows))
     parameterization = design.options.parameterization
     if parameterization == "ising":
         squares = grid.sum(axis=0) ** 2
@@ -117,13 +114,13 @@ def grid_gradients(problem: Problem, params: Float[np.ndarray, " params"]) -> Gr
 
 
 def extension_gradients(
-    problem: Problem, params: Float[np.ndarray, " params"], parents: Sequence[Term]
+    problem: Problem, params: Float[np.ndarray, " params"], parents: Sequence[Term], dtype: np.dtype
 ) -> ExtensionGradients:
     """The terms with one variable more than a parent. `parents` holds all its subsets, lowest order first."""
     design = problem.design
     basis, parameterization = design.basis, design.options.parameterization
     table = np.zeros((len(parents), len(basis.sizes)))
-    for parent, channel, gradients in _monomial_gradients(problem, params, parents):
+    for parent, channel, gradients in _monomial_gradients(problem, params, parents, dtype):
         gradients = gradients.reshape(len(parent), basis.channels, -1)[np.arange(len(parent)), channel]
         values = gradients if parameterization == "ising" else gradients**2
         first = np.flatnonzero(np.diff(parent, prepend=-1))
@@ -141,7 +138,7 @@ def extension_gradients(
 
 
 def _monomial_gradients(
-    problem: Problem, params: np.ndarray, parents: Sequence[Term]
+    problem: Problem, params: np.ndarray, parents: Sequence[Term], dtype: np.dtype
 ) -> Iterator[
     tuple[
         Int[np.ndarray, " monomials"], Int[np.ndarray, " monomials"], Float[np.ndarray, "monomials features"]
@@ -153,11 +150,11 @@ def _monomial_gradients(
     parent, features, _ = monomials(basis, parents)
     depth = max(features.shape[1], objective.loss.tiles.contexts.shape[1] + 1)
     factors = pad(features.T.astype(np.int32), depth, basis.features).T
-    dtype = loss_dtype(problem.design, params.dtype)
+    coefficients = objective.coefficients(params).astype(dtype)
     for start in range(0, len(parent), _PARENTS_PER_CALL):
         batch = slice(start, start + _PARENTS_PER_CALL)
         padded = pad(factors[batch], _PARENTS_PER_CALL, basis.features).T
-        gradients = np.asarray(_extension_gradients(objective, problem.rows, params, padded, dtype))
+        gradients = np.asarray(_extension_gradients(objective.loss, coefficients, problem.rows, padded))
         yield parent[batch], features[batch, 0] // basis.width, gradients[: len(parent[batch])]
 
 
@@ -175,14 +172,5 @@ def _add_sub_terms(table: Float[np.ndarray, "parents variables"], parents: Seque
     return np.concatenate(sums)
 
 
-@jax.jit
-def _grid_gradient(objective: Objective, loss: StateLoss, rows: Rows, params: Array) -> tuple[Array, Array]:
-    return loss.grid_gradient(objective.coefficients(params), rows)
-
-
-@jax.jit(static_argnames="dtype")
-def _extension_gradients(
-    objective: Objective, rows: Rows, params: Array, parents: Array, dtype: np.dtype
-) -> Array:
-    assert isinstance(objective.loss, FieldLoss)
-    return objective.loss.extension_gradients(objective.coefficients(params).astype(dtype), rows, parents)
+_grid_gradient = jax.jit(StateLoss.grid_gradient)
+_extension_gradients = jax.jit(FieldLoss.extension_gradients)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhllm.arrays import NOWHERE, AnyArray, pad, pad_indices, safe_sqrt, sum_by, take
+from jaxhllm.arrays import NOWHERE, AnyArray, namespace, pad, pad_indices, safe_sqrt, sum_by, take
 from jaxhllm.factors.layout import Entries, Layout
 from jaxhllm.hierarchical.conditioning import centring, curvatures
 from jaxhllm.hierarchical.design import Design
@@ -79,11 +79,11 @@ class Objective(eqx.Module):
 
     def independence(self) -> Float[AnyArray, " params"]:
         """The params of the model with main effects alone."""
-        xp = self.main_frequencies.__array_namespace__()
+        xp = namespace(self.main_frequencies)
         return xp.pad(xp.log(self.main_frequencies), (0, len(self.block) - len(self.main_frequencies)))
 
     def block_norms(self, params: Float[AnyArray, " params"]) -> Float[Array, " terms"]:
-        return safe_sqrt(sum_by(self.block, jnp.asarray(params) ** 2, self.groups.count))
+        return safe_sqrt(sum_by(self.block, params**2, self.groups.count))
 
     def spread(self, per_term: Float[AnyArray, " terms"], per_main: Any) -> Float[Array, " params"]:
         """One number for each param: its term's, or its own if it is a main effect. Padding gets zero."""

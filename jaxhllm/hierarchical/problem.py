@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
-from jaxhllm.arrays import AnyArray, sum_by
+from jaxhllm.arrays import AnyArray, namespace, sum_by
 from jaxhllm.data.table import CountsLike, TableLike, read_table
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import all_terms, closure
@@ -160,6 +160,7 @@ def solve(
     if not isinstance(lam, jax.core.Tracer):
         lam = check_number("lam", lam)
     dtype = jax.dtypes.canonicalize_dtype(objective.curvatures.dtype)
+    tolerance = default_tolerance(problem.design, lam, dtype) if tolerance is None else tolerance
     terms = len(objective.order_weights)
     return _solve(
         objective,
@@ -168,7 +169,7 @@ def solve(
         _as_array(objective.independence() if start is None else start, dtype),
         _per_term("term_weights", term_weights, len(problem.layout.terms), terms, dtype),
         _per_term("mask", mask, len(problem.layout.terms), terms, np.dtype(bool)),
-        _as_array(default_tolerance(problem.design, lam, dtype) if tolerance is None else tolerance, dtype),
+        _as_array(tolerance, dtype),
         np.int32(max_steps or options.max_steps),
         solver=SOLVERS[solver],
         loss_dtype=loss_dtype(problem.design, dtype, tolerance),
@@ -235,4 +236,4 @@ def _per_term(name: str, values: AnyArray | None, terms: int, padded: int, dtype
             f"{name} has shape {np.shape(values)}. Give one value for each of the {terms} terms."
         )
     values = _as_array(values, dtype)
-    return values.__array_namespace__().pad(values, (0, padded - terms), constant_values=1)
+    return namespace(values).pad(values, (0, padded - terms), constant_values=1)

@@ -7,14 +7,13 @@ terms' gradient norms decides that exactly, which keeps the working set close to
 """
 
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, Self
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.arrays import pad, pad_indices
 from jaxhllm.factors.terms import (
     Term,
     all_terms,
@@ -30,7 +29,7 @@ from jaxhllm.hierarchical.gradients import Gradients, GridGradients, extension_g
 from jaxhllm.hierarchical.problem import Problem, mean_loss
 from jaxhllm.losses.kernels import MAX_STATES
 from jaxhllm.penalties.groups import Groups
-from jaxhllm.penalties.kernels import prox
+from jaxhllm.penalties.proximal import proximal_point
 
 # The default search goes through all states up to this many.
 _AFFORDABLE_STATES = 2**22
@@ -40,8 +39,7 @@ _POSSIBLE = (5e12, 2**27)
 # A scan that costs no more than this many evaluations of the loss is affordable at any size.
 _AFFORDABLE_EVALUATIONS = 64
 _FIRST_SUSPECTS = 200
-_FEWEST_MEMBERSHIPS = 2**13
-_SWEEPS = 60
+_SWEEPS = 40
 _BOUND_STEPS, _BOUND_MARGIN = 8, 1e-3
 
 
@@ -95,14 +93,17 @@ class Search:
         return (all if self.name == "boundary" else any)(face in active for face in faces(term))
 
 
+@dataclass(frozen=True)
 class Scan:
     """The gradients of the tested terms at one solution. They serve every lam, and are found on demand."""
 
-    def __init__(
-        self, search: Search, problem: Problem, params: Float[np.ndarray, " params"], active: Set[Term]
-    ) -> None:
-        self.search, self.problem, self.params, self.active = search, problem, params, active
-        self._gradients: dict[int, Gradients] = {}
+    search: Search
+    problem: Problem
+    params: Float[np.ndarray, " params"]
+    active: Set[Term]
+    dtype: np.dtype
+    """In which a wide table's gradients are computed."""
+    _gradients: dict[int, Gradients] = field(default_factory=dict)
 
     def loss(self) -> float:
         """The loss at this solution, in full precision."""
@@ -171,7 +172,9 @@ class Scan:
                 singles = [(variable,) for variable in range(len(design.columns))]
                 parents = {*singles, *all_terms(len(singles), complete_order - 1)}
                 parents.update(term for term in self.active if len(term) < design.max_order)
-                self._gradients[key] = extension_gradients(self.problem, self.params, in_order(parents))
+                self._gradients[key] = extension_gradients(
+                    self.problem, self.params, in_order(parents), self.dtype
+                )
         return self._gradients[key]
 
 
@@ -183,11 +186,9 @@ def _proximal_step(
     group, member = inclusions(terms)
     if design.options.penalty == "group" or len(group) == len(terms):
         return np.maximum(norms - radii, 0)
-    length = _FEWEST_MEMBERSHIPS
-    while length < len(group):
-        length *= 8
-    groups = Groups(pad_indices(group, length), pad_indices(member, length), np.ones(length), length)
-    return np.asarray(prox(pad(norms, length), pad(radii, length), groups, sweeps=_SWEEPS))[: len(terms)]
+    return np.asarray(
+        proximal_point(norms, Groups(group, member, np.ones(len(group)), len(terms)), radii, _SWEEPS)
+    )
 
 
 def _within(design: Design, order: int, limits: tuple[float, float]) -> bool:

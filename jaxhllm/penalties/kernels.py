@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, ScalarLike
 from jaxhllm.arrays import safe_sqrt
 from jaxhllm.penalties.dykstra import Corrections, dykstra
 from jaxhllm.penalties.groups import Groups
-from jaxhllm.penalties.proximal import NormEstimates, shrinkage
+from jaxhllm.penalties.proximal import proximal_point
 
 
 @jax.jit
@@ -76,18 +76,7 @@ def prox(
     """
     chex.assert_shape(radii, (groups.count,))
     scales = _scales(x, metric)
-    norms = jax.lax.stop_gradient(groups.norms(x))
-    precision = jnp.finfo(x.dtype)
-    resolution = jnp.maximum(precision.eps**0.8 * jnp.max(norms, initial=0), precision.tiny**0.25)
-    factors, _, _ = shrinkage(
-        x / scales,
-        groups.scaled(scales),
-        radii,
-        NormEstimates.at(norms),
-        resolution=resolution,
-        sweeps=sweeps,
-    )
-    return x * factors
+    return scales * proximal_point(x / scales, groups.scaled(scales), radii, sweeps)
 
 
 def _scales(x: Float[Array, " size"], metric: Float[Array, " size"] | None) -> Float[Array, " size"]:

@@ -4,16 +4,17 @@ Given the norm `n[g]` of every group at the answer, the answer is `x / (1 + sum 
 the groups that hold the coordinate. So the search is over one number per group. In a sweep every group
 takes one Newton step on its own equation, all at once. This reaches the point that Dykstra's algorithm
 reaches, in far fewer sweeps where small groups are nested, and needs no loop over colours.
+
+NumPy inputs are worked on by NumPy, so that the controller can use the map without compiling it.
 """
 
-from typing import Self
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, ScalarLike
+import numpy as np
+from jaxtyping import Array, Bool, Float, ScalarLike
 
-from jaxhllm.arrays import take
+from jaxhllm.arrays import AnyArray, namespace, safe_sqrt, take
 from jaxhllm.penalties.groups import Groups
 
 # Groups that can only leave or reach zero together do so by a constant factor a sweep. Momentum on the
@@ -25,55 +26,76 @@ _LARGEST_DROP = 0.01
 _FLOOR = 1e-3
 
 
-class NormEstimates(eqx.Module):
+class NormEstimates(NamedTuple):
     """What the sweeps remember. Passing it to the next call on a nearby point saves most of them."""
 
-    norms: Float[Array, " groups"]
-    growth: Float[Array, " groups"]
+    norms: Float[AnyArray, " groups"]
+    growth: Float[AnyArray, " groups"]
     """The factor by which the last sweep changed each norm."""
 
     @classmethod
-    def at(cls, norms: Float[Array, " groups"]) -> Self:
-        return cls(norms, jnp.ones_like(norms))
+    def at(cls, norms: Float[AnyArray, " groups"]) -> "NormEstimates":
+        return cls(norms, namespace(norms).ones_like(norms))
+
+
+class _Sweep(NamedTuple):
+    estimates: NormEstimates
+    factors: Float[AnyArray, " size"]
+    vanishes: Bool[AnyArray, " groups"]
+    errors: Float[AnyArray, " groups"]
+
+
+def proximal_point(
+    x: Float[AnyArray, " size"], groups: Groups, radii: Float[AnyArray, " groups"], sweeps: int
+) -> Float[Array, " size"]:
+    """The `z` that minimises `||z - x||**2 / 2 + sum(radii * groups.norms(z))`, with no earlier call to start from."""
+    xp, norms, precision = namespace(x, radii), groups.norms(x), np.finfo(x.dtype)
+    resolution = xp.maximum(
+        float(precision.eps) ** 0.8 * xp.max(norms, initial=0), float(precision.tiny) ** 0.25
+    )
+    return x * shrinkage(x, groups, radii, NormEstimates.at(norms), resolution=resolution, sweeps=sweeps)[0]
 
 
 def shrinkage(
-    x: Float[Array, " size"],
+    x: Float[AnyArray, " size"],
     groups: Groups,
-    radii: Float[Array, " groups"],
+    radii: Float[AnyArray, " groups"],
     start: NormEstimates,
     *,
     resolution: ScalarLike,
-    sweeps: int | Int[Array, ""],
-) -> tuple[Float[Array, " size"], NormEstimates, Float[Array, " groups"]]:
+    sweeps: int,
+) -> tuple[Float[Array, " size"], NormEstimates, Float[AnyArray, " groups"]]:
     """The factors in [0, 1] that take `x` to its proximal point, the new estimates, and each group's error.
 
     A group whose norm is below `resolution` is set to exactly zero. A group's error is the relative amount
     by which its part of the subgradient misses its radius.
     """
-    size = len(x)
-    squared_weights = jnp.asarray(groups.weights, x.dtype) ** 2
+    xp, size, floor = namespace(x, radii, groups.weights), len(x), _FLOOR * resolution
+    squared_weights = groups.weights.astype(x.dtype) ** 2
     squares = squared_weights * take(x, groups.member) ** 2
-    floor = _FLOOR * resolution
 
-    def sweep(_: Array, carry: tuple) -> tuple:
-        norms, growth = jnp.maximum(carry[0].norms, floor), carry[0].growth
+    def sweep(_: object, last: _Sweep) -> _Sweep:
+        norms = xp.maximum(last.estimates.norms, floor)
         pulls = squared_weights * take(radii / norms, groups.group)
         factors = 1 / (1 + groups.sum_by_member(pulls, size))
         factor = take(factors, groups.member)
         shrunk = squares * factor**2
         # How much of the shrinking is not this group's doing; rounding must not take it below its bound.
-        others = jnp.maximum(1 - pulls * factor, factor)
+        others = xp.maximum(1 - pulls * factor, factor)
         total, sensitivity = groups.sum_by_group(shrunk), groups.sum_by_group(shrunk * others)
-        moves = sensitivity > 0
-        ratios = jnp.where(moves, jnp.sqrt(jnp.where(moves, total, 1.0)), 0.0) / norms
-        newton = 1 + (ratios - 1) * jnp.where(moves, total, 1.0) / jnp.where(moves, sensitivity, 1.0)
-        momentum = jnp.clip(growth, 1 / _LARGEST_MOMENTUM, _LARGEST_MOMENTUM) ** _MOMENTUM
-        new_norms = jnp.maximum(norms * jnp.maximum(newton, _LARGEST_DROP) * momentum, floor)
-        vanishes = (jnp.maximum(ratios, 1) * norms <= resolution) & (radii > 0)
-        errors = jnp.where(vanishes, jnp.maximum(ratios - 1, 0), jnp.abs(ratios - 1))
-        return NormEstimates(new_norms, new_norms / norms), factors, vanishes, errors
+        moves = sensitivity > float(np.finfo(x.dtype).tiny) ** 0.8
+        ratios = safe_sqrt(total) / norms
+        newton = 1 + (ratios - 1) * xp.where(moves, total, 1.0) / xp.where(moves, sensitivity, 1.0)
+        momentum = xp.clip(last.estimates.growth, 1 / _LARGEST_MOMENTUM, _LARGEST_MOMENTUM) ** _MOMENTUM
+        new_norms = xp.maximum(norms * xp.maximum(newton, _LARGEST_DROP) * momentum, floor)
+        vanishes = (xp.maximum(ratios, 1) * norms <= resolution) & (radii > 0)
+        errors = xp.where(vanishes, xp.maximum(ratios - 1, 0), xp.abs(ratios - 1))
+        return _Sweep(NormEstimates(new_norms, new_norms / norms), factors, vanishes, errors)
 
-    first = (start, jnp.ones_like(x), jnp.zeros(groups.count, bool), jnp.zeros_like(start.norms))
-    estimates, factors, vanishes, errors = jax.lax.fori_loop(0, sweeps, sweep, first)
-    return jnp.where(groups.covered(vanishes, size), 0.0, factors), estimates, errors
+    last = _Sweep(start, xp.ones_like(x), xp.zeros(groups.count, bool), xp.zeros_like(start.norms))
+    if xp is np or sweeps == 1:
+        for count in range(sweeps):
+            last = sweep(count, last)
+    else:
+        last = jax.lax.fori_loop(0, sweeps, sweep, last)
+    return xp.where(groups.covered(last.vanishes, size), 0.0, last.factors), last.estimates, last.errors
