@@ -7,7 +7,7 @@ _QUIET_SECONDS = 3.0
 
 
 class Progress:
-    """By default it shows on a terminal or in a notebook, after a few seconds. `shown` forces it on or off."""
+    """It shows on a terminal or in a notebook after a few seconds, unless `shown` says yes or no."""
 
     def __init__(self, total: int, *, shown: bool | None = None) -> None:
         self._bar = None

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxhllm.data.csv_file import read_csv
 from jaxhllm.data.variables import MISSING, Variables, factorize, listed, plain, sorted_labels
 
 # A DataFrame, a 2-D array (its columns are named 0, 1, ...) or the path of a CSV file.
@@ -51,7 +52,7 @@ def read_table(table: TableLike, counts: CountsLike = None, variables: Variables
 def as_frame(table: TableLike) -> pd.DataFrame:
     """A DataFrame with distinct column names."""
     if isinstance(table, str | os.PathLike):
-        table = pd.read_csv(table, keep_default_na=False, na_values=[""])
+        table = read_csv(table)
     elif not isinstance(table, pd.DataFrame):
         array = np.asarray(table, dtype=None if hasattr(table, "dtype") else object)
         if array.ndim != 2:

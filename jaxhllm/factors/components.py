@@ -6,14 +6,14 @@ from itertools import combinations
 
 import numpy as np
 
-from jaxhllm.factors.tensors import Factors, unpack_tables
+from jaxhllm.factors.tensors import Factors, potentials, unpack_tables
 from jaxhllm.factors.terms import Term
 
 
 def components(factors: Sequence[Factors], sizes: Sequence[int]) -> Iterator[tuple[Term, np.ndarray]]:
     """Each variable's and each active term's table, which sums to zero along every axis."""
     means: dict[Term, np.ndarray] = defaultdict(lambda: np.zeros(()))
-    for term, table in unpack_tables(factors, sizes):
+    for term, table in unpack_tables(potentials(factors), sizes):
         for order in range(1, len(term) + 1):
             for kept in combinations(range(len(term)), order):
                 part = tuple(term[axis] for axis in kept)

@@ -34,8 +34,9 @@ class TableFactors(eqx.Module):
     def dense(self) -> "TableFactors":
         return self
 
-    def table(self, index: int) -> Float[AnyArray, " *levels"]:
-        return self.tables[index]
+    def table(self, index: int, sizes: Sequence[int]) -> Float[AnyArray, " *levels"]:
+        """One factor's table without its padding, given the sizes of its variables."""
+        return self.tables[index][tuple(map(slice, sizes))]
 
 
 class AgreementFactors(eqx.Module):
@@ -63,12 +64,38 @@ class AgreementFactors(eqx.Module):
             tables = tables[..., None] * (first == labels[:, axis].reshape(count, *[1] * axis, -1))
         return TableFactors(self.variables, tables)
 
-    def table(self, index: int) -> Float[AnyArray, " *levels"]:
+    def table(self, index: int, sizes: Sequence[int]) -> Float[AnyArray, " *levels"]:
         one = slice(index, index + 1)
-        return AgreementFactors(self.variables[one], self.weights[one], self.labels).dense().tables[0]
+        return AgreementFactors(self.variables[one], self.weights[one], self.labels).dense().table(0, sizes)
 
 
-Factors = TableFactors | AgreementFactors
+class ImpossibleCells(eqx.Module):
+    """Each factor is minus infinity where its variables take its levels, and zero elsewhere."""
+
+    variables: Int[AnyArray, "factors order"]
+    levels: Int[AnyArray, "factors order"]
+
+    def log_potentials(self, codes: Int[AnyArray, "factors order rows"]) -> Float[Array, "factors rows"]:
+        """Each factor's value where its variables take these levels."""
+        return jnp.where(jnp.all(codes == self.levels[:, :, None], axis=1), -jnp.inf, 0.0)
+
+    def table(self, index: int, sizes: Sequence[int]) -> Float[np.ndarray, " *levels"]:
+        table = np.zeros(sizes)
+        table[tuple(self.levels[index])] = -np.inf
+        return table
+
+
+Potentials = TableFactors | AgreementFactors
+Factors = Potentials | ImpossibleCells
+
+
+def potentials(factors: Iterable[Factors]) -> list[Potentials]:
+    """The finite part of a model."""
+    return [batch for batch in factors if not isinstance(batch, ImpossibleCells)]
+
+
+def constraints(factors: Iterable[Factors]) -> list[ImpossibleCells]:
+    return [batch for batch in factors if isinstance(batch, ImpossibleCells)]
 
 
 def pack_tables(tables: Iterable[tuple[Sequence[int], np.ndarray]]) -> tuple[TableFactors, ...]:
@@ -92,7 +119,7 @@ def unpack_tables(
     """Each factor's variables in ascending order, and its table without padding."""
     for batch in jax.device_get(list(factors)):
         for index, variables in enumerate(batch.variables.tolist()):
-            table = batch.table(index)[tuple(slice(sizes[variable]) for variable in variables)]
+            table = batch.table(index, [sizes[variable] for variable in variables])
             yield tuple(sorted(variables)), table.transpose(np.argsort(variables))
 
 

@@ -78,8 +78,13 @@ class Controller:
     def _search(self, lam: float, final: float) -> list[Solution]:
         working, tolerance, solutions = self.scan.active, np.inf, []
         while True:
-            settled, least, thorough = tolerance <= final, _NEGLIGIBLE * final, False
-            entering = self.scan.entering(lam, working, least=least, thorough=False)
+            settled, thorough = tolerance <= final, False
+            if settled and not solutions[-1].converged:
+                return solutions
+            least = _NEGLIGIBLE * final if settled else None
+            entering = self.scan.entering(
+                lam, working if settled else self.scan.active, least=least, thorough=False
+            )
             if settled and not entering:
                 thorough = True
                 entering = self.scan.entering(lam, working, least=least, thorough=True)
@@ -88,7 +93,7 @@ class Controller:
             # Once the tolerance is final the set only grows, so the search ends.
             kept = working if settled else self.scan.active
             nearly = (
-                self.scan.entering(_NEARLY * lam, kept, least=least, thorough=thorough) if solutions else {}
+                self.scan.entering(_NEARLY * lam, kept, least=None, thorough=thorough) if solutions else {}
             )
             needed = closure({*kept, *self._affordable(list(entering))})
             working = closure({*kept, *self._affordable(list(entering | nearly))})

@@ -39,7 +39,8 @@ _POSSIBLE = (5e12, 2**27)
 # A scan that costs no more than this many evaluations of the loss is affordable at any size.
 _AFFORDABLE_EVALUATIONS = 64
 _FIRST_SUSPECTS = 200
-_SWEEPS = 40
+_SWEEPS = 50
+_GUESSING_SWEEPS, _GUESSED_SHARE = 8, 0.01
 _BOUND_STEPS, _BOUND_MARGIN = 8, 1e-3
 
 
@@ -112,11 +113,15 @@ class Scan:
             return gradients.loss
         return float(mean_loss(self.problem.objective, self.problem.rows, self.params))
 
-    def entering(self, lam: float, working: Set[Term], *, least: float, thorough: bool) -> dict[Term, float]:
+    def entering(
+        self, lam: float, working: Set[Term], *, least: float | None, thorough: bool
+    ) -> dict[Term, float]:
         """Terms outside `working` that a step would move by more than `least`, with how far, best first.
 
-        Unless `thorough`, a wide table's scan leaves out the many terms that have no active sub-term.
+        With no `least` the answer is a quick guess. Unless `thorough`, a wide table's scan leaves out the
+        many terms that have no active sub-term.
         """
+        least, sweeps = (_GUESSED_SHARE * lam, _GUESSING_SWEEPS) if least is None else (least, _SWEEPS)
         gradients = self._up_to(self.search.complete_order if thorough else 2)
         failing, suspects = (term for term, _ in self._failing(lam, gradients)), []
         # The worst few usually settle it. Only to prove that nothing enters must all be looked at.
@@ -124,7 +129,7 @@ class Scan:
             suspects += batch
             terms = in_order(closure(suspects) - self.active)
             norms = gradients.norms[[gradients.index(term) for term in terms]]
-            moves = _proximal_step(self.search.design, terms, norms, lam)
+            moves = _proximal_step(self.search.design, terms, norms, lam, sweeps)
             moved = (index for index in np.argsort(-moves, kind="stable")[: np.sum(moves > least)])
             if found := {terms[index]: float(moves[index]) for index in moved if terms[index] not in working}:
                 return found
@@ -144,13 +149,13 @@ class Scan:
         terms = in_order(closure(term for term, _ in self._failing(lam, gradients)))
         norms = gradients.norms[[gradients.index(term) for term in terms]]
         for _ in range(_BOUND_STEPS):
-            moves = _proximal_step(design, terms, norms, lam * (1 - _BOUND_MARGIN))
+            moves = _proximal_step(design, terms, norms, lam * (1 - _BOUND_MARGIN), _SWEEPS)
             if moves.any():
                 lam = max(lam, norms @ moves / design.penalty(terms, moves))
         return float(lam) * (1 + _BOUND_MARGIN)
 
     def _failing(self, lam: float, gradients: Gradients) -> Iterator[tuple[Term, float]]:
-        """Inactive terms that fail their own test at `lam`, worst first, with the lam at which each passes."""
+        """Inactive terms that fail their own test, worst first, with the lam at which each passes."""
         design, orders = self.search.design, gradients.orders
         weights = design.order_weights(np.arange(orders.max(initial=0) + 1))
         passing_lams = gradients.norms / weights[orders]
@@ -179,7 +184,7 @@ class Scan:
 
 
 def _proximal_step(
-    design: Design, terms: list[Term], norms: np.ndarray, lam: float
+    design: Design, terms: list[Term], norms: np.ndarray, lam: float, sweeps: int
 ) -> Float[np.ndarray, " terms"]:
     """How far a proximal gradient step of length one takes each of these inactive terms from zero."""
     radii = lam * design.order_weights(np.array([len(term) for term in terms]))
@@ -187,7 +192,7 @@ def _proximal_step(
     if design.options.penalty == "group" or len(group) == len(terms):
         return np.maximum(norms - radii, 0)
     return np.asarray(
-        proximal_point(norms, Groups(group, member, np.ones(len(group)), len(terms)), radii, _SWEEPS)
+        proximal_point(norms, Groups(group, member, np.ones(len(group)), len(terms)), radii, sweeps)
     )
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from jaxhllm.data.table import TableLike, as_frame, require_complete
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.components import components
-from jaxhllm.factors.tensors import Factors
+from jaxhllm.factors.tensors import Factors, potentials
 from jaxhllm.factors.terms import closure, in_order
 from jaxhllm.losses.kernels import energy, log_partition, pseudo_log_likelihood
 from jaxhllm.model.display import as_html, as_text
@@ -38,8 +38,10 @@ class Model(eqx.Module):
 
     @property
     def terms(self) -> list[tuple[Hashable, ...]]:
-        """The active terms, by order and then by column position: those with a factor, and their sub-terms."""
-        scopes = (tuple(sorted(scope)) for batch in self.factors for scope in batch.variables.tolist())
+        """The terms with a factor, and their sub-terms: by order, then by column position."""
+        scopes = (
+            tuple(sorted(scope)) for batch in potentials(self.factors) for scope in batch.variables.tolist()
+        )
         return [self.variables.named(term) for term in in_order(closure(scopes))]
 
     @property

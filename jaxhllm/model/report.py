@@ -8,6 +8,19 @@ class ConvergenceWarning(UserWarning):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Selection:
+    """How lam was chosen. The tuples have one entry for each lam that was tried, largest first."""
+
+    method: str
+    """One of "cv", "holdout", "validation", "bic" and "ebic"."""
+    lams: tuple[float, ...]
+    scores: tuple[float, ...]
+    """In nats per observation. Lower is better."""
+    errors: tuple[float, ...]
+    """The standard error of each score's difference from the best one. Zero for "bic" and "ebic"."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The record of one fit."""
 
@@ -28,3 +41,8 @@ class Report:
     observations: float
     pseudo_count: float
     """The count that was given to each level with no rows, or zero if there was none."""
+    incomplete: float = 0.0
+    """How many of the observations had missing cells."""
+    missing: str = "use"
+    """What was done with them: "use", "level", "drop" or "refuse"."""
+    selection: Selection | None = None

@@ -1,16 +1,20 @@
 """Overlapping groups of coordinates."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
-import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm.arrays import AnyArray, safe_sqrt, sum_by, take
 
 
-class Groups(eqx.Module):
+# Not an Equinox module, whose methods are too slow to call in the host's loops.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Groups:
     """Overlapping groups, listed one membership at a time.
 
     The norm of group `g` at `x` is the 2-norm of `weights[m] * x[member[m]]` over the `m` with
@@ -23,7 +27,7 @@ class Groups(eqx.Module):
     group: Int[AnyArray, " memberships"]
     member: Int[AnyArray, " memberships"]
     weights: Float[AnyArray, " memberships"]
-    count: int = eqx.field(static=True)
+    count: int = field(metadata={"static": True})
 
     @classmethod
     def from_lists(cls, groups: Sequence[Sequence[int]]) -> Self:

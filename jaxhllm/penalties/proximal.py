@@ -18,9 +18,9 @@ from jaxhllm.arrays import AnyArray, namespace, safe_sqrt, take
 from jaxhllm.penalties.groups import Groups
 
 # Groups that can only leave or reach zero together do so by a constant factor a sweep. Momentum on the
-# logarithm of the norms makes that factor larger.
+# relative change of the norms makes that factor larger.
 _MOMENTUM = 0.7
-_LARGEST_MOMENTUM = 1.35
+_LARGEST_MOMENTUM = 0.3
 _LARGEST_DROP = 0.01
 # Norms stay this far below the resolution, and not at zero, which they could never leave.
 _FLOOR = 1e-3
@@ -86,7 +86,7 @@ def shrinkage(
         moves = sensitivity > float(np.finfo(x.dtype).tiny) ** 0.8
         ratios = safe_sqrt(total) / norms
         newton = 1 + (ratios - 1) * xp.where(moves, total, 1.0) / xp.where(moves, sensitivity, 1.0)
-        momentum = xp.clip(last.estimates.growth, 1 / _LARGEST_MOMENTUM, _LARGEST_MOMENTUM) ** _MOMENTUM
+        momentum = 1 + _MOMENTUM * xp.clip(last.estimates.growth - 1, -_LARGEST_MOMENTUM, _LARGEST_MOMENTUM)
         new_norms = xp.maximum(norms * xp.maximum(newton, _LARGEST_DROP) * momentum, floor)
         vanishes = (xp.maximum(ratios, 1) * norms <= resolution) & (radii > 0)
         errors = xp.where(vanishes, xp.maximum(ratios - 1, 0), xp.abs(ratios - 1))
