@@ -22,6 +22,11 @@ def namespace(*arrays: object) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
+def as_array(value: Any, dtype: np.dtype) -> AnyArray:
+    """A host value stays a NumPy array, because each eager JAX operation would be compiled."""
+    return value.astype(dtype) if isinstance(value, jax.Array) else np.asarray(value, dtype)
+
+
 def take(values: AnyArray, indices: AnyArray) -> Any:
     """`values[indices]` along the first axis, for indices that are never negative."""
     if namespace(values, indices) is np:

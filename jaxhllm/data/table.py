@@ -3,7 +3,7 @@
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from jaxhllm.data.variables import MISSING, Variables, factorize, listed, plain,
 TableLike = Any
 # The name of a column, or one number for each row.
 CountsLike = Any
+MissingPolicy = Literal["use", "level", "drop", "refuse"]
 
 MAX_LEVELS = 500
 # Without a declaration, more distinct numbers than this are taken for measurements.
@@ -32,21 +33,37 @@ class Dataset:
     variables: Variables
     codes: Int[np.ndarray, "rows variables"]
     counts: Float[np.ndarray, " rows"]
+    incomplete: float = 0.0
+    """How many observations had missing cells."""
 
 
-def read_table(table: TableLike, counts: CountsLike = None, variables: Variables | None = None) -> Dataset:
+def read_table(
+    table: TableLike,
+    counts: CountsLike = None,
+    variables: Variables | None = None,
+    *,
+    missing: MissingPolicy = "use",
+) -> Dataset:
     """Encode a table. Its levels are found from its rows, unless `variables` gives them."""
     frame, weights = _split_counts(as_frame(table), counts)
     if not weights.any():
         cause = "has no rows" if len(frame) == 0 else "has only counts of zero"
         raise ValueError(f"The table {cause}. Pass at least one observation.")
+    gaps = frame.isna() if variables is None else frame.isna().loc[:, frame.columns.isin(variables.names)]
+    incomplete = gaps.any(axis=1).to_numpy() & (weights > 0)
+    count = float(weights[incomplete].sum())
+    if count and (missing == "refuse" or (missing == "drop" and count == weights.sum())):
+        columns = listed(gaps.columns[gaps.loc[incomplete].any()])
+        raise ValueError(
+            f"{count:g} of the {weights.sum():g} observations have missing values, in column(s) {columns}. "
+            "Use missing='use' or missing='level'."
+        )
+    weights = weights * ~incomplete if missing == "drop" else weights
     observed = frame if weights.all() else frame.loc[weights > 0]
-    variables = variables or _find_variables(observed, max(len(observed), weights.sum()))
+    variables = variables or _find_variables(observed, max(len(observed), weights.sum()), missing)
     if observed is not frame:
         frame = _with_known_levels(frame, weights > 0, variables)
-    codes = variables.encode(frame)
-    require_complete(codes, variables)
-    return Dataset(variables, codes, weights)
+    return Dataset(variables, variables.encode(frame), weights, count)
 
 
 def as_frame(table: TableLike) -> pd.DataFrame:
@@ -113,15 +130,21 @@ def _aligned(counts: pd.Series, index: pd.Index) -> pd.Series:
     return counts.reindex(index)
 
 
-def _find_variables(frame: pd.DataFrame, observations: float) -> Variables:
+def _find_variables(frame: pd.DataFrame, observations: float, missing: MissingPolicy) -> Variables:
     if frame.shape[1] == 0:
         raise ValueError("The table has no columns. Pass at least one categorical column.")
-    levels = tuple(_find_levels(column, name, observations) for name, column in frame.items())
+    levels = tuple(
+        _find_levels(column, name, observations) + ((None,) if missing == "level" and column.hasnans else ())
+        for name, column in frame.items()
+    )
     return Variables(tuple(name.item() if isinstance(name, np.generic) else name for name in frame), levels)
 
 
 def _find_levels(column: pd.Series, name: Hashable, observations: float) -> tuple[Hashable, ...]:
     distinct = column.nunique() if column.dtype != object else len(factorize(column, name)[1])
+    if distinct == 0:
+        raise ValueError(f"Column {name!r} has only missing values. Drop it.")
+    observations *= column.count() / len(column)
     if distinct >= _FEWEST_IDENTIFIERS and distinct > observations / 2:
         raise ValueError(
             f"Column {name!r} has {distinct} distinct values in {observations:.0f} rows, so it looks like an "

@@ -30,6 +30,11 @@ def helmert(size: int) -> Float[np.ndarray, "size size"]:
     return matrix / np.sqrt(np.mean(matrix**2, axis=0))
 
 
+def strides(sizes: tuple[int, ...]) -> Int[np.ndarray, " variables"]:
+    """How far apart neighbouring levels of each variable lie in a flattened table."""
+    return (prod(sizes) // np.cumprod(sizes, dtype=np.int64)).astype(np.int32)
+
+
 @dataclass(frozen=True)
 class Basis:
     """The features of some variables. Feature `a` of variable `i` in channel `c` has the number

@@ -116,14 +116,18 @@ class Layout:
         weights = params[self.mains : self.mains + len(self.block)]
         return np.sqrt(np.bincount(self.block, weights**2, len(self.terms)))
 
-    def carry_over(self, params: Float[np.ndarray, " params"], old: "Layout") -> Float[np.ndarray, " new"]:
-        """The params of another layout, moved to this one. New terms start at zero."""
+    def carry_over(
+        self, lanes: Sequence[Float[np.ndarray, " old"]], old: "Layout"
+    ) -> list[Float[np.ndarray, " params"]]:
+        """Each vector of another layout's params, moved to this layout. New terms start at zero."""
         position = {term: index for index, term in enumerate(old.terms)}
-        known = np.array([position.get(term, -1) for term in self.terms], np.int64)
         term, place = ragged(self.block_sizes)
-        sources = old.mains + np.append(starts(old.block_sizes), 0)[known[term]] + place
-        weights = np.where(known[term] >= 0, params.take(sources, mode="clip"), 0.0)
-        return np.concatenate([params[: self.mains], weights])
+        known = np.array([position.get(term, -1) for term in self.terms], np.int64)[term]
+        sources = np.append(
+            np.arange(self.mains), old.mains + np.append(starts(old.block_sizes), 0)[known] + place
+        )
+        kept = np.append(np.ones(self.mains), known >= 0)
+        return [params.take(sources, mode="clip") * kept for params in lanes]
 
     @cached_property
     def _weights(self) -> tuple[Int[np.ndarray, " weights"], Entries]:

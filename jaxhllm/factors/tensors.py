@@ -21,7 +21,7 @@ class TableFactors(eqx.Module):
     """
 
     variables: Int[AnyArray, "factors order"]
-    tables: Float[AnyArray, "factors *levels"]
+    tables: Float[AnyArray, "factors ..."]
 
     def log_potentials(self, codes: Int[AnyArray, "factors order rows"]) -> Float[Array, "factors rows"]:
         """Each factor's value where its variables take these levels."""

@@ -1,20 +1,22 @@
 """The active-set controller: grow a working set and solve it, until no tested term would enter."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Set
+from copy import copy
 from dataclasses import dataclass
+from typing import Self
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from jaxhllm.arrays import pad
-from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import Term, all_terms, closure, in_order
 from jaxhllm.hierarchical.capacity import Capacity
 from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.imputer import Imputer
+from jaxhllm.hierarchical.lanes import solve_lanes
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms, term_cells
+from jaxhllm.hierarchical.optimum import Solution
 from jaxhllm.hierarchical.precision import default_tolerance, loss_dtype
-from jaxhllm.hierarchical.problem import Solution, solve
 from jaxhllm.hierarchical.search import Scan, Search
 
 # While many terms are entering, a round is solved only until its error is this share of their pull.
@@ -26,98 +28,164 @@ _NEARLY = 0.9
 _FEWEST_NEW_CELLS = 2048
 # A term whose first step would be below this share of the tolerance counts as optimal at zero.
 _NEGLIGIBLE = 0.1
+# A rough fit has this many times the tolerance.
+_ROUGH = 10
+# EM needs only half its rounds after a fit whose lam was within this factor.
+_NEARBY = 2.5
+
+_FLOAT64 = np.dtype(float)
 
 
 @dataclass(frozen=True)
 class Optimum:
-    """Where the controller stopped for one lam."""
+    """Where the controller stopped in one lane."""
 
-    layout: Layout
-    params: Float[np.ndarray, " params"]
+    scan: Scan
     lam: float
-    objective: float
     optimality: float
     converged: bool
     steps: int
 
 
 class Controller:
-    """Follows the solution from one lam to the next. Use it with float64 switched on."""
+    """Follows the solution from one lam to the next. Use it with float64 switched on.
+
+    It has one *lane* for each of `counts`, which weigh the design's distinct rows. Lanes share one working
+    set and one compiled solve, and each has its own lam and solution.
+    """
 
     def __init__(
-        self, design: Design, on_round: Callable[[float, int], None] = lambda lam, terms: None
+        self,
+        design: Design,
+        counts: Sequence[Float[np.ndarray, " rows"]] | None = None,
+        *,
+        batched: bool = False,
+        on_round: Callable[[float, int], None] = lambda lam, terms: None,
     ) -> None:
-        self.design, self.on_round = design, on_round
-        self.search = Search.of(design)
-        self.capacity = Capacity(design)
-        problem = self.capacity.problem(design.layout([]))
-        self.scan = Scan(
-            self.search, problem, np.asarray(problem.objective.independence()), set(), self._dtype(1.0)
-        )
+        self.design, self.batched, self.on_round = design, batched, on_round
+        self.search, self.capacity = Search.of(design), Capacity(design)
+        counts = [np.asarray(design.rows.counts)] if counts is None else counts
+        rows = design.counted(design.rows, counts)
+        self.imputer = Imputer(design, np.asarray(design.rows.counts)) if design.imputes else None
+        if self.imputer:
+            rows = [self.imputer.first_rows(each) for each in rows]
+        problem, self._last_lam = self.capacity.problem(design.layout([])), np.inf
+        start = np.asarray(problem.objective.independence())
+        self.scans = [
+            Scan(self.search, problem.with_rows(each), start, set(), self._dtype([1.0])) for each in rows
+        ]
+        if design.forced or design.impossible or design.rows.completions:
+            self._solve(design.forced, [1.0] * len(rows), self._tolerance([1.0]))
 
-    def fit(self, lam: float) -> Optimum:
-        tolerance = self._tolerance(lam)
-        if lam == 0 or self.design.options.penalty == "ridge":
-            check_all_terms(self.design)
-            solutions = [
-                self._solve(all_terms(len(self.design.columns), self.design.max_order), lam, tolerance)
+    def branch(
+        self, lanes: Iterable[int], counts: Sequence[Float[np.ndarray, " rows"]] | None = None
+    ) -> Self:
+        """A controller whose lanes start where these lanes are, perhaps with other counts."""
+        other = copy(self)
+        other.scans = [self.scans[lane] for lane in lanes]
+        if counts is not None:
+            other.scans = [
+                scan.on(self.imputer.recounted(rows, scan.problem.rows) if self.imputer else rows)
+                for scan, rows in zip(other.scans, self.design.counted(self.design.rows, counts), strict=True)
             ]
-        else:
-            solutions = self._search(lam, tolerance)
-        layout, params, last = self.scan.problem.layout, self.scan.params, solutions[-1]
-        objective = self.scan.loss() + lam * self.design.penalty(layout.terms, layout.block_norms(params))
-        steps = sum(int(solution.steps) for solution in solutions)
-        return Optimum(layout, params, lam, objective, float(last.optimality), bool(last.converged), steps)
+        return other
 
-    def _tolerance(self, lam: float) -> float:
-        return float(default_tolerance(self.design, lam, np.dtype(float)))
+    def fit(self, lams: Sequence[float], *, rough: bool = False) -> list[Optimum]:
+        """The optimum of each lane at its lam, over all terms that the search tests."""
+        if min(lams) > 0 and self.design.options.penalty != "ridge":
+            return self._run(lambda tolerance: self._search(lams, tolerance), lams, rough)
+        check_all_terms(self.design)
+        terms = filter(self.design.allows, all_terms(len(self.design.columns), self.design.max_order))
+        return self.fit_terms({*terms, *self.design.forced}, lams, rough=rough)
 
-    def _dtype(self, lam: float) -> np.dtype:
-        return loss_dtype(self.design, np.dtype(float), self._tolerance(lam))
+    def fit_terms(self, terms: Set[Term], lams: Sequence[float], *, rough: bool = False) -> list[Optimum]:
+        """The optimum of each lane at its lam, over these terms alone."""
+        return self._run(lambda tolerance: [self._solve(terms, lams, tolerance)], lams, rough)
 
-    def _search(self, lam: float, final: float) -> list[Solution]:
-        working, tolerance, solutions = self.scan.active, np.inf, []
+    def _run(
+        self, rounds: Callable[[float], list[list[Solution]]], lams: Sequence[float], rough: bool
+    ) -> list[Optimum]:
+        tolerance, history = self._tolerance(lams), []
+        if self.imputer:
+            nearby = self._last_lam <= _NEARBY * max(lams)
+            for _ in range(self.imputer.rounds // (2 if nearby and rough else 1)):
+                history += rounds(_ROUGH * tolerance)
+                self.scans = [
+                    scan.on(self.imputer.redraw(scan.problem, scan.params)[0]) for scan in self.scans
+                ]
+        history += rounds(_ROUGH * tolerance if rough else tolerance)
+        self._last_lam = max(lams)
+        return [
+            Optimum(
+                scan,
+                lam,
+                float(own[-1].optimality),
+                bool(own[-1].converged),
+                sum(int(each.steps) for each in own),
+            )
+            for scan, lam, own in zip(self.scans, lams, zip(*history, strict=True), strict=True)
+        ]
+
+    def _tolerance(self, lams: Sequence[float]) -> float:
+        return float(default_tolerance(self.design, min(lams), _FLOAT64))
+
+    def _dtype(self, lams: Sequence[float]) -> np.dtype:
+        return loss_dtype(self.design, _FLOAT64, self._tolerance(lams))
+
+    def _search(self, lams: Sequence[float], final: float) -> list[list[Solution]]:
+        working, tolerance, history = set(), np.inf, []
         while True:
-            settled, thorough = tolerance <= final, False
-            if settled and not solutions[-1].converged:
-                return solutions
-            least = _NEGLIGIBLE * final if settled else None
-            entering = self.scan.entering(
-                lam, working if settled else self.scan.active, least=least, thorough=False
-            )
-            if settled and not entering:
-                thorough = True
-                entering = self.scan.entering(lam, working, least=least, thorough=True)
-                if not entering:
-                    return solutions
             # Once the tolerance is final the set only grows, so the search ends.
-            kept = working if settled else self.scan.active
-            nearly = (
-                self.scan.entering(_NEARLY * lam, kept, least=None, thorough=thorough) if solutions else {}
-            )
-            needed = closure({*kept, *self._affordable(list(entering))})
+            settled, thorough = tolerance <= final, False
+            if settled and not any(solution.converged for solution in history[-1]):
+                return history
+            kept, least = (working, _NEGLIGIBLE * final) if settled else (self._active(), None)
+            entering = self._entering(lams, kept, least, thorough)
+            if settled and not entering:
+                entering = self._entering(lams, kept, least, thorough := True)
+                if not entering:
+                    return history
+            nearly = self._entering([_NEARLY * lam for lam in lams], kept, None, thorough) if history else {}
             working = closure({*kept, *self._affordable(list(entering | nearly))})
-            if not self.capacity.holds(working):
-                working = needed
+            if nearly and not self.capacity.holds(working):
+                working = closure({*kept, *self._affordable(list(entering))})
             loose = min(_LOOSENESS * float(np.linalg.norm(list(entering.values()))), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
-            solutions.append(self._solve(working, lam, tolerance))
+            history.append(self._solve(working, lams, tolerance))
+
+    def _entering(
+        self, lams: Sequence[float], kept: Set[Term], least: float | None, thorough: bool
+    ) -> dict[Term, float]:
+        """What enters in any lane, best first. A guess looks only at the lanes with the smallest lam."""
+        moves: dict[Term, float] = {}
+        for scan, lam in zip(self.scans, lams, strict=True):
+            if least is not None or lam == min(lams):
+                for term, move in scan.entering(lam, kept, least=least, thorough=thorough).items():
+                    moves[term] = max(move, moves.get(term, 0))
+        return dict(sorted(moves.items(), key=lambda item: -item[1]))
+
+    def _active(self) -> set[Term]:
+        return set().union(*(scan.active for scan in self.scans))
 
     def _affordable(self, terms: list[Term]) -> list[Term]:
         """The first of these terms, as many as one round may add."""
-        budget = max(_FEWEST_NEW_CELLS, term_cells(self.design, self.scan.active).sum())
+        budget = max(_FEWEST_NEW_CELLS, term_cells(self.design, self._active()).sum())
         return terms[: 1 + np.searchsorted(np.cumsum(term_cells(self.design, terms)), budget)]
 
-    def _solve(self, working: Iterable[Term], lam: float, tolerance: float) -> Solution:
-        terms, problem, params = in_order(working), self.scan.problem, self.scan.params
+    def _solve(self, working: Iterable[Term], lams: Sequence[float], tolerance: float) -> list[Solution]:
+        terms, problem = in_order(working), self.scans[0].problem
+        starts = [scan.params for scan in self.scans]
         if terms != problem.layout.terms:
-            check_terms(self.design, terms, f"Use a lam above {lam:.3g}, or a lower max_order.")
+            check_terms(self.design, terms, f"Use a lam above {min(lams):.3g}, or a lower max_order.")
             old, problem = problem.layout, self.capacity.problem(self.design.layout(terms))
-            params = pad(problem.layout.carry_over(params, old), len(problem.objective.block))
-        solution = jax.device_get(solve(problem, lam, start=params, tolerance=tolerance))
-        active = closure(
-            terms[index] for index in np.flatnonzero(problem.layout.block_norms(solution.params))
-        )
-        self.scan = Scan(self.search, problem, solution.params, active, self._dtype(lam))
-        self.on_round(lam, len(active))
-        return solution
+            starts = [
+                pad(start, len(problem.objective.block)) for start in problem.layout.carry_over(starts, old)
+            ]
+        problems = [problem.with_rows(scan.problem.rows) for scan in self.scans]
+        solutions = solve_lanes(problems, lams, starts, tolerance, batched=self.batched)
+        self.scans = [
+            Scan.at(self.search, own, np.asarray(solution.params), self._dtype(lams))
+            for own, solution in zip(problems, solutions, strict=True)
+        ]
+        self.on_round(min(lams), len(self.scans[-1].active))
+        return solutions

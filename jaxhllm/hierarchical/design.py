@@ -2,37 +2,41 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxhllm.data.distinct import distinct_rows
-from jaxhllm.data.table import Dataset
-from jaxhllm.data.variables import Variables, listed, sorted_labels
+from jaxhllm.data.table import CountsLike, Dataset, TableLike, read_table
+from jaxhllm.data.variables import MISSING, Variables, listed, sorted_labels
 from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
-from jaxhllm.factors.terms import Term, inclusions
+from jaxhllm.factors.terms import Term, closure, inclusions
+from jaxhllm.hierarchical.constraints import as_factors, check_possible, find_cells, find_columns
 from jaxhllm.hierarchical.options import Options
+from jaxhllm.losses.completions import count_completions, list_completions
 from jaxhllm.losses.fields import FieldLoss
 from jaxhllm.losses.interface import Room
 from jaxhllm.losses.kernels import MAX_STATES
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateLoss
+from jaxhllm.messages import approximately
 
 # What a level with no rows counts for, in units of the smallest count or of one row, whichever is less.
 PSEUDO_COUNT = 0.5
-# Up to this many states, loss="auto" is the exact loss.
+# Up to this many states, and completions of the incomplete rows, loss="auto" is the exact loss.
 QUICK_STATES = 2**18
-# The side of the matrix of pairs is limited so that one copy of it takes at most 1 GB.
+QUICK_COMPLETIONS = 2**20
+MAX_COMPLETIONS = 2**25
+# One copy of the matrix of pairs then takes at most 1 GB.
 MAX_PAIR_CELLS = 2**27
 # The pseudo-likelihood goes through all states if there are at most this many for each conditional.
 _STATES_PER_CONDITIONAL = 8
 
 
-@dataclass(frozen=True, eq=False)
 class Design:
     """Distinct rows, with the columns that vary in a canonical order.
 
@@ -40,53 +44,37 @@ class Design:
     Terms inside the learner count positions in this order.
     """
 
-    variables: Variables
-    options: Options
-    columns: Int[np.ndarray, " varying"]
-    """The table's position of each varying column."""
-    basis: Basis
-    rows: Rows
-    row_places: Int[np.ndarray, " table_rows"]
-    """Which distinct row each of the table's rows is."""
-    level_counts: Float[np.ndarray, "varying levels"]
-    """With the pseudo-count where a level has no rows."""
-    pseudo_count: float
+    def __init__(self, dataset: Dataset, options: Options) -> None:
+        self.variables, self.options, self.incomplete = dataset.variables, options, dataset.incomplete
+        sizes, names, counts = self.variables.sizes, self.variables.names, dataset.counts
+        level_counts = _level_counts(dataset.codes.T, counts, max(sizes))
+        varying = [column for column, size in enumerate(sizes) if size > 1]
+        varying.sort(key=lambda column: (-sizes[column], *level_counts[column], repr(names[column])))
+        self.columns: Int[np.ndarray, " varying"] = np.array(varying, np.int64)
+        self.basis = Basis(
+            tuple(sizes[column] for column in varying), _label_channels(self.variables, varying, options)
+        )
+        _check_size(self.basis, options)
+
+        self.forced = closure(self.find(term) for term in options.forced)
+        self.forbidden = self._find_forbidden()
+        self._cells = find_cells(self.variables, options.impossible)
+        self.impossible = as_factors(self._cells, range(len(sizes)))
+
+        self.pseudo_count = PSEUDO_COUNT * min(1.0, float(counts[counts > 0].min()))
+        level_counts = level_counts[varying] + self.pseudo_count * self._unseen(level_counts[varying])
+        self.frequencies: Float[np.ndarray, "varying levels"] = level_counts / level_counts.sum(
+            axis=1, keepdims=True
+        )
+        rows, self.row_places = self._merge(dataset)
+        self.loss_name: Literal["exact", "pseudo"] = (
+            self._choose_loss(rows) if options.loss == "auto" else options.loss
+        )
+        self.rows = self.counted(self._completed(rows), [rows.counts])[0]
 
     @classmethod
-    def of(cls, dataset: Dataset, options: Options) -> Self:
-        variables, counts = dataset.variables, dataset.counts
-        sizes = variables.sizes
-        level_counts = np.array([np.bincount(codes, counts, max(sizes)) for codes in dataset.codes.T])
-        varying = [column for column, size in enumerate(sizes) if size > 1]
-        varying.sort(
-            key=lambda column: (-sizes[column], *level_counts[column], repr(variables.names[column]))
-        )
-        columns = np.array(varying, np.int64)
-        basis = Basis(
-            tuple(sizes[column] for column in varying), _label_channels(variables, varying, options)
-        )
-        _check_size(basis, options)
-
-        level_counts = level_counts[columns]
-        unseen = (level_counts == 0) & (np.arange(max(sizes)) < np.array(basis.sizes)[:, None])
-        pseudo_count = PSEUDO_COUNT * min(1.0, counts[counts > 0].min())
-        rows, places = merged_rows(dataset, columns, np.array(pseudo_count) if unseen.any() else None)
-        return cls(
-            variables,
-            options,
-            columns,
-            basis,
-            rows,
-            places,
-            level_counts + pseudo_count * unseen,
-            pseudo_count,
-        )
-
-    @cached_property
-    def loss_name(self) -> Literal["exact", "pseudo"]:
-        if self.options.loss != "auto":
-            return self.options.loss
-        return "exact" if self.grid_work <= QUICK_STATES else "pseudo"
+    def read(cls, table: TableLike, counts: CountsLike, options: Options) -> Self:
+        return cls(read_table(table, counts, missing=options.missing), options)
 
     @property
     def grid_work(self) -> int:
@@ -98,15 +86,16 @@ class Design:
         return min(self.options.max_order or len(self.columns), len(self.columns))
 
     @cached_property
-    def frequencies(self) -> Float[np.ndarray, "varying levels"]:
-        return self.level_counts / self.level_counts.sum(axis=1, keepdims=True)
+    def imputes(self) -> bool:
+        """Whether missing cells must be filled in before the loss can be computed."""
+        return self.loss_name == "pseudo" and bool((self.rows.codes == MISSING).any())
 
     @cached_property
     def uses_states(self) -> bool:
         """Whether the loss is computed from the energies of all states."""
         conditionals = sum(self.basis.sizes) * max(len(self.rows.counts), 256)
         affordable = self.grid_work <= min(max(_STATES_PER_CONDITIONAL * conditionals, 1), MAX_STATES)
-        return self.loss_name == "exact" or affordable
+        return self.loss_name == "exact" or (affordable and not self.imputes)
 
     def loss(self, layout: Layout, room: Room) -> StateLoss | FieldLoss:
         if self.uses_states:
@@ -116,9 +105,29 @@ class Design:
     def layout(self, terms: Iterable[Term]) -> Layout:
         return Layout(self.basis, self.options.parameterization, list(terms))
 
+    def encode(self, dataset: Dataset) -> tuple[Rows, Int[np.ndarray, " table_rows"]]:
+        """The distinct rows of another table with these variables, and the place of each row among them."""
+        rows, places = self._merge(dataset)
+        return self._completed(rows), places
+
+    def counted(self, rows: Rows, counts: Sequence[Float[np.ndarray, " rows"]]) -> list[Rows]:
+        """The rows under each of several counts. If one has lost a level, all get the pseudo-count."""
+        codes, levels = np.asarray(rows.codes), max(self.variables.sizes)
+        lost = any(self._unseen(_level_counts(codes, each, levels)).any() for each in counts)
+        return [
+            replace(rows, counts=each, pseudo_count=np.array(self.pseudo_count) if lost else None)
+            for each in counts
+        ]
+
     def order_weights(self, orders: Int[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
         """What lam is multiplied by for a term of each order."""
         return float(self.options.order_factor) ** (orders - 2)
+
+    def term_weights(self, terms: Sequence[Term]) -> Float[np.ndarray, " terms"]:
+        """What lam is multiplied by for each term. A forced term is as free as a main effect."""
+        return self.order_weights(np.array([len(term) for term in terms])) * [
+            term not in self.forced for term in terms
+        ]
 
     def penalty(self, terms: Sequence[Term], norms: Float[np.ndarray, " terms"]) -> float:
         """The penalty at lam = 1, from the norms of these terms' weights."""
@@ -126,8 +135,12 @@ class Design:
         if self.options.penalty == "hierarchical":
             inner, outer = inclusions(terms)
             squares = np.bincount(inner, squares[outer], len(terms))
-        weights = self.order_weights(np.array([len(term) for term in terms]))
-        return float(weights @ (squares if self.options.penalty == "ridge" else np.sqrt(squares)))
+        return float(
+            self.term_weights(terms) @ (squares if self.options.penalty == "ridge" else np.sqrt(squares))
+        )
+
+    def allows(self, term: Term) -> bool:
+        return not any(forbidden.issubset(term) for forbidden in self.forbidden)
 
     def in_table(self, term: Term) -> Term:
         """A term as positions in the user's table."""
@@ -135,19 +148,66 @@ class Design:
 
     def find(self, names: Iterable[Hashable]) -> Term:
         """A term from its columns' names. Constant columns are left out of it."""
-        if isinstance(names, str) or not isinstance(names, Iterable):
-            raise ValueError(f"The term {names!r} must be a tuple of column names, such as ('a', 'b').")
-        positions = [self.variables.position(name) for name in names]
-        return tuple(np.flatnonzero(np.isin(self.columns, positions)).tolist())
+        return tuple(np.flatnonzero(np.isin(self.columns, find_columns(self.variables, names))).tolist())
+
+    def _find_forbidden(self) -> list[frozenset[int]]:
+        forbidden = []
+        for names in self.options.forbidden:
+            term = self.find(names)
+            if len(names) < 2:
+                raise ValueError(
+                    f"forbidden has {names!r}, but main effects are always present. Name two columns or more."
+                )
+            if term in self.forced and len(term) == len(names):
+                raise ValueError(
+                    f"The term {names!r} is forbidden, but is forced or lies in a forced term. Remove one."
+                )
+            if len(term) == len(names):
+                forbidden.append(frozenset(term))
+        return forbidden
+
+    def _unseen(
+        self, level_counts: Float[np.ndarray, "varying levels"]
+    ) -> Bool[np.ndarray, "varying levels"]:
+        return (level_counts == 0) & (np.arange(level_counts.shape[1]) < np.array(self.basis.sizes)[:, None])
+
+    def _merge(self, dataset: Dataset) -> tuple[Rows, Int[np.ndarray, " table_rows"]]:
+        check_possible(dataset, self._cells)
+        codes, places = distinct_rows(dataset.codes.T[self.columns].T, self.basis.sizes)
+        impossible = as_factors(self._cells, self.columns.tolist())
+        return Rows(codes.T, np.bincount(places, dataset.counts), impossible=impossible), places
+
+    def _choose_loss(self, rows: Rows) -> Literal["exact", "pseudo"]:
+        quick = (
+            self.grid_work <= QUICK_STATES
+            and count_completions(rows.codes, self.basis.sizes) <= QUICK_COMPLETIONS
+        )
+        return "exact" if quick else "pseudo"
+
+    def _completed(self, rows: Rows) -> Rows:
+        count = count_completions(rows.codes, self.basis.sizes) if self.loss_name == "exact" else 0
+        if count > MAX_COMPLETIONS:
+            raise ValueError(
+                f"loss='exact' would sum over {approximately(count)} completions of the incomplete rows, "
+                f"and the limit is {MAX_COMPLETIONS:,}. Use loss='pseudo'."
+            )
+        if count == 0:
+            return rows
+        codes = np.asarray(rows.codes)
+        completions = list_completions(codes, self.basis.sizes, rows.impossible)
+        if np.setdiff1d(
+            np.flatnonzero((codes == MISSING).any(axis=0) & (rows.counts > 0)), completions.row
+        ).size:
+            raise ValueError(
+                "An incomplete row can only be completed by impossible cells. Drop it, or allow a cell."
+            )
+        return replace(rows, completions=completions)
 
 
-def merged_rows(
-    dataset: Dataset, columns: np.ndarray, pseudo_count: np.ndarray | None
-) -> tuple[Rows, np.ndarray]:
-    """The distinct rows of some columns, and the place of each row among them."""
-    sizes = [dataset.variables.sizes[column] for column in columns]
-    codes, places = distinct_rows(dataset.codes.T[columns].T, sizes)
-    return Rows(codes.T, np.bincount(places, dataset.counts), pseudo_count), places
+def _level_counts(
+    codes: Int[np.ndarray, "variables rows"], counts: np.ndarray, levels: int
+) -> Float[np.ndarray, "variables levels"]:
+    return np.array([np.bincount(own + 1, counts, levels + 1)[1:] for own in codes]).reshape(-1, levels)
 
 
 def _label_channels(
@@ -160,8 +220,9 @@ def _label_channels(
     for column in sorted(columns):
         if len(columns) > 1 and all(uses[label] == 1 for label in variables.levels[column]):
             raise ValueError(
-                f"Column {variables.names[column]!r} shares none of its labels ({listed(variables.levels[column])}) "
-                f"with another column, so parameterization={options.parameterization!r} gives it no terms. "
+                f"Column {variables.names[column]!r} shares none of its labels "
+                f"({listed(variables.levels[column])}) with another column, so "
+                f"parameterization={options.parameterization!r} gives it no terms. "
                 "Use parameterization='full', or recode the columns to common labels."
             )
     labels = sorted_labels({label for column in columns for label in variables.levels[column]})
@@ -182,8 +243,3 @@ def _check_size(basis: Basis, options: Options) -> None:
             f"{basis.features * basis.width:,} cells, and the limit is {MAX_PAIR_CELLS:,}. "
             "Use fewer columns, or merge rare levels."
         )
-
-
-def approximately(count: float) -> str:
-    """A count for a message. It may be too large for a float."""
-    return f"{int(count):,}" if count < 1e15 else f"over 1e{len(str(int(min(count, 1e300)))) - 1}"

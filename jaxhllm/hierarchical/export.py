@@ -1,7 +1,7 @@
-"""From a layout's params to the factors of a model."""
+"""From a layout's params to a model."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from math import prod
 
@@ -12,13 +12,51 @@ from jaxhllm.arrays import pad, starts
 from jaxhllm.factors.basis import helmert
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.tensors import AgreementFactors, Factors, pack_tables
-from jaxhllm.factors.terms import sub_terms
+from jaxhllm.factors.terms import Term, sub_terms
 from jaxhllm.hierarchical.conditioning import centring
+from jaxhllm.hierarchical.controller import Optimum
 from jaxhllm.hierarchical.design import Design
+from jaxhllm.model.model import Model
+from jaxhllm.model.report import Report
 
 
-def to_factors(design: Design, layout: Layout, params: Float[np.ndarray, " params"]) -> tuple[Factors, ...]:
-    """A table of main effects for every column, and the weights of every nonzero term."""
+def to_model(optimum: Optimum, *, given_terms: bool = False) -> Model:
+    """The model at an optimum. With `given_terms` its terms were not searched for, and are all kept."""
+    scan, search = optimum.scan, optimum.scan.search
+    design, layout, options = search.design, scan.problem.layout, search.design.options
+    proved = "the given terms" if given_terms else search.proved
+    report = Report(
+        lam=optimum.lam,
+        objective=scan.loss() + optimum.lam * design.penalty(layout.terms, layout.block_norms(scan.params)),
+        converged=optimum.converged,
+        optimality=optimum.optimality,
+        steps=optimum.steps,
+        loss=design.loss_name,
+        parameterization=options.parameterization,
+        penalty=options.penalty,
+        solver="quasi_newton" if options.solver == "auto" else options.solver,
+        search="none" if given_terms else search.name,
+        proved=_qualified(proved, design) if optimum.converged else "no terms",
+        observations=float(design.rows.counts.sum()),
+        pseudo_count=0.0 if design.rows.pseudo_count is None else design.pseudo_count,
+        incomplete=design.incomplete,
+        missing=options.missing,
+    )
+    factors = to_factors(design, layout, scan.params, layout.terms if given_terms else design.forced)
+    return Model(design.variables, factors, report)
+
+
+def _qualified(terms: str, design: Design) -> str:
+    terms += ", except those forbidden" if design.forbidden else ""
+    if design.imputes:
+        return f"{terms}, given the last imputation of the missing cells"
+    return f"{terms}, as a stationary point only" if design.rows.completions else terms
+
+
+def to_factors(
+    design: Design, layout: Layout, params: Float[np.ndarray, " params"], kept: Collection[Term] = ()
+) -> tuple[Factors, ...]:
+    """A table of main effects for every column, and the weights of every term that is nonzero or `kept`."""
     basis = layout.basis
     coefficients = layout.entries.apply(params, basis.features + len(layout.monomials.term))
     mains = coefficients[: basis.features] + centring(layout, design.frequencies).apply(
@@ -34,10 +72,18 @@ def to_factors(design: Design, layout: Layout, params: Float[np.ndarray, " param
         tables[column] += effects[first : first + width, : len(tables[column])].sum(axis=0)
     main_tables = [((column,), table) for column, table in enumerate(tables)]
 
-    nonzero = np.flatnonzero(layout.block_norms(params))
+    norms, kept = layout.block_norms(params), set(kept)
+    chosen = np.array(
+        [index for index, term in enumerate(layout.terms) if norms[index] or term in kept], np.int64
+    )
     if basis.labels is None:
-        return pack_tables([*main_tables, *_tables(design, layout, nonzero, params[layout.mains :])])
-    return *pack_tables(main_tables), *_agreements(design, layout, nonzero, coefficients[basis.features :])
+        factors = pack_tables([*main_tables, *_tables(design, layout, chosen, params[layout.mains :])])
+    else:
+        factors = (
+            *pack_tables(main_tables),
+            *_agreements(design, layout, chosen, coefficients[basis.features :]),
+        )
+    return *factors, *design.impossible
 
 
 def _tables(

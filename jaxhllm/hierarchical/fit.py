@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxhllm.data.table import CountsLike, TableLike, read_table
-from jaxhllm.hierarchical.controller import Controller, Optimum
+from jaxhllm.data.table import CountsLike, TableLike
+from jaxhllm.hierarchical.controller import Controller
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.hierarchical.export import to_factors
+from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.options import Options, check_count, check_number
 from jaxhllm.model.model import Model
 from jaxhllm.model.path import Path
-from jaxhllm.model.report import ConvergenceWarning, Report
+from jaxhllm.model.report import ConvergenceWarning
 from jaxhllm.progress import Progress
 
 # Where a path starts on a table with no dependence at all.
@@ -61,16 +61,18 @@ def fit_path(
     check_count("n_lams", n_lams)
     if check_number("lam_ratio", lam_ratio, positive=True) >= 1:
         raise ValueError(f"lam_ratio={lam_ratio!r} is the last lam over the first. Pass a number below 1.")
-    design = Design.of(read_table(table, counts), checked)
+    design = Design.read(table, counts, checked)
     with jax.enable_x64(True), Progress(len(set(lams)) if lams else n_lams, shown=progress) as bar:
-        controller = Controller(design, lambda lam, terms: bar.describe(f"lam {lam:.3g}, {terms} terms"))
+        controller = Controller(
+            design, on_round=lambda lam, terms: bar.describe(f"lam {lam:.3g}, {terms} terms")
+        )
         if lams is None:
             lams = (
-                max(controller.scan.entry_lam(), _SMALLEST_START) * np.geomspace(1, lam_ratio, n_lams)
+                max(controller.scans[0].entry_lam(), _SMALLEST_START) * np.geomspace(1, lam_ratio, n_lams)
             ).tolist()
         models = {}
         for lam in sorted(set(lams), reverse=True):
-            models[lam] = _to_model(controller, controller.fit(lam))
+            models[lam] = to_model(controller.fit([lam])[0])
             bar.advance()
     _warn_unless_converged(list(models.values()))
     return Path(tuple(models[lam] for lam in lams))
@@ -81,26 +83,6 @@ def _check_lams(lams: Any) -> list[float]:
     if not listed:
         raise ValueError(f"lams={lams!r} is not a list of numbers. Pass at least one, or leave it out.")
     return [check_number("lam", lam) for lam in listed]
-
-
-def _to_model(controller: Controller, optimum: Optimum) -> Model:
-    design, search = controller.design, controller.search
-    report = Report(
-        lam=optimum.lam,
-        objective=optimum.objective,
-        converged=optimum.converged,
-        optimality=optimum.optimality,
-        steps=optimum.steps,
-        loss=design.loss_name,
-        parameterization=design.options.parameterization,
-        penalty=design.options.penalty,
-        solver="quasi_newton" if design.options.solver == "auto" else design.options.solver,
-        search=search.name,
-        proved=search.proved if optimum.converged else "no terms",
-        observations=float(design.rows.counts.sum()),
-        pseudo_count=0.0 if design.rows.pseudo_count is None else float(design.pseudo_count),
-    )
-    return Model(design.variables, to_factors(design, optimum.layout, optimum.params), report)
 
 
 def _warn_unless_converged(models: list[Model]) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm.factors.terms import Term, sum_of_products
-from jaxhllm.hierarchical.design import Design, approximately
+from jaxhllm.hierarchical.design import Design
+from jaxhllm.messages import approximately
 
 # Each cell takes about half a kilobyte, in index tables and the solver's memory.
 MAX_CELLS = 2**23

@@ -28,7 +28,7 @@ class Objective(eqx.Module):
     block: Int[AnyArray, " params"]
     groups: Groups
     orders: Int[AnyArray, " terms"]
-    order_weights: Float[AnyArray, " terms"]
+    term_weights: Float[AnyArray, " terms"]
     curvatures: Float[AnyArray, " terms"]
     main_frequencies: Float[AnyArray, " mains"]
     coefficient_count: int = eqx.field(static=True)
@@ -52,7 +52,7 @@ class Objective(eqx.Module):
                 pad_indices(group, memberships), pad_indices(member, memberships), np.ones(memberships), terms
             ),
             orders=pad(layout.orders, terms, 2),
-            order_weights=pad(design.order_weights(layout.orders), terms),
+            term_weights=pad(design.term_weights(layout.terms), terms),
             curvatures=pad(curvatures(layout, frequencies, pseudo=design.loss_name == "pseudo"), terms, 1),
             main_frequencies=frequencies[frequencies > 0],
             coefficient_count=room("coefficients", layout.basis.features + len(layout.monomials.term)),
@@ -64,8 +64,10 @@ class Objective(eqx.Module):
         uncentred = _apply(self.entries, params, self.coefficient_count)
         return uncentred + _apply(self.centring, uncentred, self.coefficient_count)
 
-    def loss_on(self, rows: Rows, dtype: Any = None) -> ValueAndGrad:
-        """The loss and its gradient in the params. The work on the rows is done in `dtype`, if given."""
+    def smooth_part(
+        self, rows: Rows, strengths: Float[Array, " terms"] | None = None, dtype: Any = None
+    ) -> ValueAndGrad:
+        """The loss, with the ridge penalty if there is one. The work on the rows is done in `dtype`, if given."""
         of_coefficients = self.loss.on(rows)
 
         def value_and_grad(params: Array) -> tuple[Array, Array]:
@@ -73,7 +75,11 @@ class Objective(eqx.Module):
                 lambda params: self.coefficients(params).astype(dtype or params.dtype), params
             )
             value, gradient = of_coefficients(coefficients)
-            return value, pull_back(gradient)[0]
+            (gradient,) = pull_back(gradient)
+            if strengths is None or not self.ridge:
+                return value, gradient
+            pulls = self.spread(strengths, 0.0) * params
+            return value + jnp.sum(pulls * params).astype(value.dtype), gradient + 2 * pulls
 
         return value_and_grad
 

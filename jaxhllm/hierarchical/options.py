@@ -1,10 +1,12 @@
 """The options that define a problem, and their checks."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from math import isfinite
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
+from jaxhllm.data.table import MissingPolicy
 from jaxhllm.factors.layout import Parameterization
 
 LossName = Literal["auto", "exact", "pseudo"]
@@ -22,6 +24,11 @@ class Options:
     penalty: PenaltyName = "hierarchical"
     max_order: int | None = None
     order_factor: float = 2.0
+    forced: Sequence[Sequence[Hashable]] = ()
+    forbidden: Sequence[Sequence[Hashable]] = ()
+    impossible: Sequence[Mapping[Hashable, Hashable]] = ()
+    missing: MissingPolicy = "use"
+    seed: int = 0
     search: SearchName = "auto"
     solver: SolverName = "auto"
     tolerance: float | None = None
@@ -31,6 +38,8 @@ class Options:
         check_choice("loss", self.loss, LossName)
         check_choice("parameterization", self.parameterization, Parameterization)
         check_choice("penalty", self.penalty, PenaltyName)
+        check_choice("missing", self.missing, MissingPolicy)
+        check_count("seed", self.seed, least=0)
         check_choice("search", self.search, SearchName)
         check_choice("solver", self.solver, SolverName)
         check_number("order_factor", self.order_factor, positive=True)

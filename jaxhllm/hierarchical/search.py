@@ -24,10 +24,12 @@ from jaxhllm.factors.terms import (
     sub_terms,
     sum_of_products,
 )
-from jaxhllm.hierarchical.design import Design, approximately
+from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.gradients import Gradients, GridGradients, extension_gradients, grid_gradients
 from jaxhllm.hierarchical.problem import Problem, mean_loss
 from jaxhllm.losses.kernels import MAX_STATES
+from jaxhllm.losses.rows import Rows
+from jaxhllm.messages import approximately
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.penalties.proximal import proximal_point
 
@@ -89,6 +91,8 @@ class Search:
         return f"{complete}, and those{cap} that add one variable to an active term"
 
     def tests(self, term: Term, active: Set[Term]) -> bool:
+        if not self.design.allows(term):
+            return False
         if len(term) <= self.complete_order:
             return True
         return (all if self.name == "boundary" else any)(face in active for face in faces(term))
@@ -105,6 +109,18 @@ class Scan:
     dtype: np.dtype
     """In which a wide table's gradients are computed."""
     _gradients: dict[int, Gradients] = field(default_factory=dict)
+
+    @classmethod
+    def at(
+        cls, search: Search, problem: Problem, params: Float[np.ndarray, " params"], dtype: np.dtype
+    ) -> Self:
+        layout = problem.layout
+        active = closure(layout.terms[index] for index in np.flatnonzero(layout.block_norms(params)))
+        return cls(search, problem, params, active | search.design.forced, dtype)
+
+    def on(self, rows: Rows) -> "Scan":
+        """The same solution on other rows."""
+        return Scan(self.search, self.problem.with_rows(rows), self.params, self.active, self.dtype)
 
     def loss(self) -> float:
         """The loss at this solution, in full precision."""
@@ -127,6 +143,8 @@ class Scan:
         # The worst few usually settle it. Only to prove that nothing enters must all be looked at.
         while batch := list(islice(failing, max(_FIRST_SUSPECTS, 2 * len(self.active), 4 * len(suspects)))):
             suspects += batch
+            if all(term in working for term in suspects):
+                continue
             terms = in_order(closure(suspects) - self.active)
             norms = gradients.norms[[gradients.index(term) for term in terms]]
             moves = _proximal_step(self.search.design, terms, norms, lam, sweeps)

@@ -11,19 +11,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxhllm.arrays import NOWHERE, PRECISION, AnyArray, dot, pad_indices, sum_by, take
 from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
+from jaxhllm.losses.conditionals import LogOdds, pseudo_losses
 from jaxhllm.losses.interface import Room, ValueAndGrad
-from jaxhllm.losses.rows import Rows, conditional_loss
+from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.tiles import Tiles, products
 
 _CHUNK_ROWS = 1024
 
 # Main effects, the matrix of pairs and the tiles' matrices.
-_Operands = tuple[Array, Array, Array]
+Operands = tuple[Array, Array, Array]
 
 
 class FieldLoss(eqx.Module):
@@ -44,61 +45,67 @@ class FieldLoss(eqx.Module):
         return cls(pad_indices(cells, room("coefficients", len(cells))), Tiles.of(layout, room), basis)
 
     def on(self, rows: Rows) -> ValueAndGrad:
-        over_chunks = self._chunked(rows)
+        sum_over_chunks = self._chunked(rows)
 
-        def on_chunk(operands: _Operands, features: Array, loss: Callable) -> tuple[Array, _Operands]:
+        def on_chunk(operands: Operands, features: Array, loss: Callable) -> tuple[Array, Operands]:
             return jax.value_and_grad(lambda operands: loss(self._fields(operands, features)))(operands)
 
         def value_and_grad(coefficients: Array) -> tuple[Array, Array]:
-            operands, pull_back = jax.vjp(self._operands, coefficients)
-            value, gradient = over_chunks(on_chunk, operands)
+            operands, pull_back = jax.vjp(self.operands, coefficients)
+            value, gradient = sum_over_chunks(on_chunk, operands)
             return value, pull_back(gradient)[0]
 
         return value_and_grad
+
+    def row_losses(self, coefficients: Float[Array, " coefficients"], rows: Rows) -> Float[Array, " rows"]:
+        operands = self.operands(coefficients)
+
+        @jax.checkpoint
+        def on_chunk(codes: Array) -> Array:
+            return pseudo_losses(self.basis, self.log_odds(operands, codes), codes, rows.impossible, None)
+
+        return jax.lax.map(on_chunk, in_chunks(rows.codes)).reshape(-1)[: len(rows.counts)]
+
+    def log_odds(self, operands: Operands, codes: Int[Array, "variables rows"]) -> LogOdds:
+        return self._log_odds(self._fields(operands, self._features(codes, operands[0].dtype)))
 
     def extension_gradients(
         self, coefficients: Float[Array, " coefficients"], rows: Rows, parents: Int[Array, "depth parents"]
     ) -> Float[Array, "parents features"]:
         """The gradient in the coefficient of each parent monomial times each feature."""
 
-        def on_chunk(operands: _Operands, features: Array, loss: Callable) -> Array:
+        def on_chunk(operands: Operands, features: Array, loss: Callable) -> Array:
             residuals = jax.grad(loss)(self._fields(operands, features))
             tangents = jnp.concatenate([residuals, jnp.zeros_like(residuals[:1])])
             values, changes = jax.jvp(lambda features: products(features, parents), (features,), (tangents,))
             return dot(values, residuals.T) + dot(changes, features[:-1].T)
 
-        return self._chunked(rows)(on_chunk, self._operands(coefficients))
+        return self._chunked(rows)(on_chunk, self.operands(coefficients))
 
-    def _chunked(self, rows: Rows) -> Callable[[Callable, _Operands], Any]:
+    def _chunked(self, rows: Rows) -> Callable[[Callable, Operands], Any]:
         """A function that adds up `on_chunk(operands, features, loss of the fields)` over all rows."""
-        variables, count = rows.codes.shape
-        chunks = -(-count // _CHUNK_ROWS)
-        length = 16 * -(-count // (16 * chunks))
-        codes = jnp.pad(rows.codes, ((0, 0), (0, chunks * length - count)))
-        codes = codes.reshape(variables, chunks, length).swapaxes(0, 1)
-        shares = jnp.pad(rows.shares, (0, chunks * length - count)).reshape(chunks, length)
-        unseen = rows.unseen_shares(self.basis.sizes)
+        chunks, unseen = (in_chunks(rows.codes), in_chunks(rows.shares)), rows.unseen_shares(self.basis.sizes)
 
-        def over_chunks(on_chunk: Callable, operands: _Operands) -> Any:
+        def sum_over_chunks(on_chunk: Callable, operands: Operands) -> Any:
             dtype = operands[0].dtype
 
             @jax.jit
             def one(codes: Array, shares: Array) -> Any:
                 def loss(fields: Array) -> Array:
-                    return self._loss(fields, codes, shares.astype(dtype), unseen)
+                    losses = pseudo_losses(self.basis, self._log_odds(fields), codes, rows.impossible, unseen)
+                    return jnp.sum(losses * shares.astype(dtype))
 
                 return on_chunk(operands, self._features(codes, dtype), loss)
 
             def add(total: Any, chunk: tuple[Array, Array]) -> tuple[Any, None]:
                 return jax.tree.map(jnp.add, total, one(*chunk)), None
 
-            shapes = one.eval_shape(codes[0], shares[0])
-            zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-            return jax.lax.scan(add, zeros, (codes, shares))[0]
+            shapes = one.eval_shape(chunks[0][0], chunks[1][0])
+            return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), chunks)[0]
 
-        return over_chunks
+        return sum_over_chunks
 
-    def _operands(self, coefficients: Float[Array, " coefficients"]) -> _Operands:
+    def operands(self, coefficients: Float[Array, " coefficients"]) -> Operands:
         basis = self.basis
         upper = sum_by(self.pair_cells, coefficients, basis.features * basis.width)
         upper = upper.reshape(basis.channels, basis.width, basis.width)
@@ -114,7 +121,7 @@ class FieldLoss(eqx.Module):
         level = level.astype(codes.dtype)[:, None]
         return jnp.where(own < level, before, jnp.where(own == level, at, 0))
 
-    def _fields(self, operands: _Operands, features: Array) -> Float[Array, "features rows"]:
+    def _fields(self, operands: Operands, features: Array) -> Float[Array, "features rows"]:
         mains, pairs, matrices = operands
         if self.basis.channels == 1:
             fields = dot(pairs[0], features[:-1])
@@ -122,29 +129,18 @@ class FieldLoss(eqx.Module):
             fields = dot(pairs, features[:-1].reshape(*pairs.shape[:2], -1)).reshape(len(mains), -1)
         return self.tiles.add_to(fields + mains[:, None], matrices, features)
 
-    def _loss(self, fields: Array, codes: Array, shares: Array, unseen: Array | None) -> Float[Array, ""]:
-        total = jnp.zeros((), fields.dtype)
-        for bucket in self.basis.buckets:
-            smoothing = None if unseen is None else unseen[bucket]
-            logits = self._logits(fields, bucket)
-            losses = conditional_loss(logits, self.basis.sizes[bucket], codes[bucket], smoothing)
-            total += jnp.sum(losses * shares)
-        return total
+    def _log_odds(self, fields: Float[Array, "features rows"]) -> LogOdds:
+        return [self._bucket_log_odds(fields, bucket) for bucket in self.basis.buckets]
 
-    def _logits(
-        self, fields: Float[Array, "features rows"], bucket: slice
-    ) -> Float[Array, "variables levels-1 rows"]:
+    def _bucket_log_odds(self, fields: Array, bucket: slice) -> Float[Array, "variables levels-1 rows"]:
         basis = self.basis
         first, widths = basis.first[bucket], basis.widths[bucket]
         place = np.arange(widths[0])
         own = np.minimum(place, widths[:, None] - 1) + first[:, None]
         own = own[:, None, :] + basis.width * np.arange(basis.channels)[:, None]
         values = basis.values[own, : basis.sizes[bucket.start]] * (place < widths[:, None])[:, None, :, None]
-        odds = (
-            (values[..., 1:] - values[..., :1])
-            .reshape(len(first), -1, values.shape[-1] - 1)
-            .astype(fields.dtype)
-        )
+        odds = (values[..., 1:] - values[..., :1]).astype(fields.dtype)
+        odds = odds.reshape(len(first), -1, odds.shape[-1])
         if basis.channels == 1 and widths[0] == widths[-1]:
             gathered = fields[first[0] : first[-1] + widths[0]].reshape(len(first), widths[0], -1)
         else:
@@ -152,3 +148,12 @@ class FieldLoss(eqx.Module):
         if odds.shape[1] == 1:
             return odds.swapaxes(1, 2) * gathered
         return jnp.einsum("vfl,vfr->vlr", odds, gathered, precision=PRECISION)
+
+
+def in_chunks(values: Shaped[AnyArray, "... rows"]) -> Shaped[Array, "chunks ... length"]:
+    """The rows in chunks of equal length, padded with zeros."""
+    count = values.shape[-1]
+    chunks = -(-count // _CHUNK_ROWS)
+    length = 16 * -(-count // (16 * chunks))
+    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, chunks * length - count)])
+    return jnp.moveaxis(padded.reshape(*values.shape[:-1], chunks, length), -2, 0)

@@ -21,3 +21,7 @@ class Loss(Protocol):
     def on(self, rows: Rows) -> ValueAndGrad:
         """The loss on these rows. Work that needs no coefficients is done here, once."""
         ...
+
+    def row_losses(self, coefficients: Float[Array, " coefficients"], rows: Rows) -> Float[Array, " rows"]:
+        """The loss of each row, with no pseudo-count."""
+        ...

@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import PRECISION, AnyArray, sum_by, take
-from jaxhllm.factors.basis import Basis, helmert
+from jaxhllm.factors.basis import Basis, helmert, strides
 from jaxhllm.factors.kronecker import along_axes
-from jaxhllm.factors.tensors import Factors, TableFactors
-from jaxhllm.losses.rows import conditional_loss
-from jaxhllm.losses.states import strides
+from jaxhllm.factors.tensors import Factors, TableFactors, constraints, potentials
+from jaxhllm.losses.conditionals import conditional_logits, conditional_loss, possible_levels
+from jaxhllm.losses.states import possible_states
 
 MAX_STATES = 2**24
 
@@ -46,8 +46,9 @@ def log_partition(factors: Sequence[Factors], sizes: tuple[int, ...]) -> Float[A
     """
     if prod(sizes) > MAX_STATES:
         raise ValueError(f"There are {prod(sizes):,} states, and at most {MAX_STATES:,} can be enumerated.")
-    grid = sum((_coefficient_grid(batch.dense(), sizes) for batch in factors), jnp.zeros(prod(sizes)))
-    return jax.nn.logsumexp(along_axes(Basis(sizes).matrices, grid[None]))
+    grids = (_coefficient_grid(batch.dense(), sizes) for batch in potentials(factors))
+    energies = along_axes(Basis(sizes).matrices, sum(grids, jnp.zeros(prod(sizes)))[None])[0]
+    return jax.nn.logsumexp(energies, where=possible_states(sizes, constraints(factors)))
 
 
 @partial(jax.jit, static_argnames="sizes")
@@ -61,23 +62,11 @@ def pseudo_log_likelihood(
     0.5625
     """
     chex.assert_shape(codes, (None, len(sizes)))
-    logits = conditional_logits(factors, jnp.asarray(codes).T, max(2, *sizes))
-    return -conditional_loss(logits[:, 1:] - logits[:, :1], sizes, jnp.asarray(codes).T, None).sum(axis=0)
-
-
-def conditional_logits(
-    factors: Sequence[Factors], codes: Int[Array, "variables rows"], levels: int
-) -> Float[Array, "variables levels rows"]:
-    """The energy with one variable set to each level, up to a constant for each variable and row."""
-    logits = jnp.zeros((len(codes), levels, codes.shape[1]))
-    for batch in factors:
-        own = take(codes, batch.variables)
-        for axis in range(own.shape[1]):
-            count = batch.tables.shape[1 + axis] if isinstance(batch, TableFactors) else levels
-            at_level = jax.vmap(lambda level: batch.log_potentials(own.at[:, axis].set(level)), out_axes=1)  # noqa: B023
-            values = at_level(jnp.arange(min(count, levels), dtype=own.dtype))
-            logits = logits.at[batch.variables[:, axis], : values.shape[1]].add(values)
-    return logits
+    codes = jnp.asarray(codes).T
+    logits = conditional_logits(potentials(factors), codes, max(2, *sizes))
+    possible = possible_levels(sizes, constraints(factors), codes)
+    losses = conditional_loss(logits[:, 1:] - logits[:, :1], codes, possible).sum(axis=0)
+    return energy(constraints(factors), codes.T) - losses
 
 
 def _coefficient_grid(batch: TableFactors, sizes: tuple[int, ...]) -> Float[Array, " states"]:

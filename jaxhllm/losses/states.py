@@ -1,6 +1,6 @@
 """Losses that work on the energies of all joint states. Their cost does not depend on the terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Self
 
@@ -8,16 +8,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxhllm.arrays import AnyArray, pad_indices, sum_by, take
-from jaxhllm.factors.basis import Basis
+from jaxhllm.arrays import NOWHERE, AnyArray, pad_indices, sum_by, take
+from jaxhllm.factors.basis import Basis, strides
 from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.layout import Layout
+from jaxhllm.factors.tensors import ImpossibleCells
+from jaxhllm.losses.conditionals import pseudo_losses
 from jaxhllm.losses.interface import Room, ValueAndGrad
-from jaxhllm.losses.rows import Rows, conditional_loss
-
-EnergyLoss = Callable[[Float[Array, " states"]], Float[Array, ""]]
+from jaxhllm.losses.rows import Rows
 
 
 class StateLoss(eqx.Module):
@@ -40,53 +40,118 @@ class StateLoss(eqx.Module):
         return cls(pad_indices(cells, room("coefficients", len(cells))), basis, pseudo)
 
     def on(self, rows: Rows) -> ValueAndGrad:
-        loss = self._of_grid(rows)
-        return jax.value_and_grad(lambda coefficients: loss(self._grid(coefficients)))
+        loss = self._of_energies(rows)
+        return jax.value_and_grad(lambda coefficients: loss(self._energies(self._grid(coefficients))))
+
+    def row_losses(self, coefficients: Float[Array, " coefficients"], rows: Rows) -> Float[Array, " rows"]:
+        energies = self._energies(self._grid(coefficients))
+        if self.pseudo:
+            return _pseudo_row_losses(self.basis, rows, None)(energies)
+        return _exact_row_losses(self.basis, rows, energies)
 
     def grid_gradient(
         self, coefficients: Float[Array, " coefficients"], rows: Rows
     ) -> tuple[Float[Array, ""], Float[Array, "channels grid"]]:
         """The loss, and its gradient in the coefficient of every monomial that there is."""
-        return jax.value_and_grad(self._of_grid(rows))(self._grid(coefficients))
+        loss = self._of_energies(rows)
+        return jax.value_and_grad(lambda grid: loss(self._energies(grid)))(self._grid(coefficients))
 
     def _grid(self, coefficients: Float[Array, " coefficients"]) -> Float[Array, "channels grid"]:
         channels = self.basis.channels
         return sum_by(self.cells, coefficients, channels * prod(self.basis.widths + 1)).reshape(channels, -1)
 
-    def _of_grid(self, rows: Rows) -> Callable[[Float[Array, "channels grid"]], Float[Array, ""]]:
-        loss = (_pseudo_loss if self.pseudo else _exact_loss)(self.basis, rows)
-        return lambda grid: loss(along_axes(self.basis.matrices, grid).sum(axis=0))
+    def _energies(self, grid: Float[Array, "channels grid"]) -> Float[Array, " states"]:
+        return along_axes(self.basis.matrices, grid).sum(axis=0)
+
+    def _of_energies(self, rows: Rows) -> Callable[[Float[Array, " states"]], Float[Array, ""]]:
+        unseen, shares = rows.unseen_shares(self.basis.sizes), rows.shares
+        if not self.pseudo:
+            return _exact_loss(self.basis, rows, unseen)
+        row_losses = _pseudo_row_losses(self.basis, rows, unseen)
+        return lambda energies: jnp.sum(row_losses(energies) * shares.astype(energies.dtype))
 
 
-def strides(sizes: tuple[int, ...]) -> Int[np.ndarray, " variables"]:
-    """How far apart neighbouring levels of each variable lie in a flattened table."""
-    return (prod(sizes) // np.cumprod(sizes, dtype=np.int64)).astype(np.int32)
+def possible_states(
+    sizes: tuple[int, ...], impossible: Sequence[ImpossibleCells]
+) -> Bool[Array, " states"] | None:
+    """Whether each state lies outside all the impossible cells, or None if there are none."""
+    if not impossible:
+        return None
+    states, possible = jnp.arange(prod(sizes), dtype=jnp.int32), jnp.ones(prod(sizes), bool)
+
+    def rule_out(possible: Array, cell: ImpossibleCells) -> tuple[Array, None]:
+        codes = (
+            states
+            // take(strides(sizes), cell.variables)[:, None]
+            % take(np.array(sizes), cell.variables)[:, None]
+        )
+        return possible & jnp.any(codes != cell.levels[:, None], axis=0), None
+
+    for batch in impossible:
+        possible, _ = jax.lax.scan(rule_out, possible, batch)
+    return possible
 
 
 def _states(basis: Basis, rows: Rows) -> Int[Array, " rows"]:
-    return jnp.sum(jnp.asarray(rows.codes) * strides(basis.sizes)[:, None], axis=0, dtype=jnp.int32)
+    """Each row's state. An incomplete row's points nowhere."""
+    states = jnp.sum(jnp.asarray(rows.codes) * strides(basis.sizes)[:, None], axis=0, dtype=jnp.int32)
+    return states if rows.completions is None else jnp.where(jnp.any(rows.codes < 0, axis=0), NOWHERE, states)
 
 
-def _exact_loss(basis: Basis, rows: Rows) -> EnergyLoss:
-    observed = sum_by(_states(basis, rows), rows.shares, basis.states)
-    unseen = rows.unseen_shares(basis.sizes)
+def _exact_loss(basis: Basis, rows: Rows, unseen: Array | None) -> Callable[[Array], Array]:
+    states, shares, possible = (
+        _states(basis, rows),
+        rows.shares,
+        possible_states(basis.sizes, rows.impossible),
+    )
+    observed, incomplete = sum_by(states, shares, basis.states), jnp.where(states == NOWHERE, shares, 0)
     if unseen is not None:
+        # The pseudo-count's share of the rows has the unseen level. Where complete rows are not the whole
+        # table, and perhaps none of it, the other columns are spread evenly.
+        others = observed if rows.completions is None else jnp.full_like(observed, 1 / basis.states)
+        kept = 1 - jnp.sum(unseen, axis=1)
         moves = [
-            (1 - jnp.sum(shares)) * np.eye(size) + shares[:size, None]
-            for shares, size in zip(unseen, basis.sizes, strict=True)
+            (kept[i] * np.eye(size) + unseen[i, :size, None])[None] for i, size in enumerate(basis.sizes)
         ]
-        observed = along_axes([move[None] for move in moves], observed[None])[0]
+        added = along_axes(moves, others[None])[0] - jnp.prod(kept) * others
+        added = added if possible is None else added * possible
+        observed, incomplete = (1 - jnp.sum(added)) * observed + added, (1 - jnp.sum(added)) * incomplete
 
     def loss(energies: Array) -> Array:
-        energies -= jax.lax.stop_gradient(jnp.max(energies))
-        return jnp.log(jnp.sum(jnp.exp(energies))) - jnp.sum(observed.astype(energies.dtype) * energies)
+        energies, weights = _shifted(energies, possible)
+        value = jnp.log(jnp.sum(weights)) - jnp.sum(observed.astype(energies.dtype) * energies)
+        if rows.completions is None:
+            return value
+        return value - jnp.sum(incomplete.astype(energies.dtype) * _log_completed(weights, rows))
 
     return loss
 
 
-def _pseudo_loss(basis: Basis, rows: Rows) -> EnergyLoss:
-    states, shares, unseen = _states(basis, rows), rows.shares, rows.unseen_shares(basis.sizes)
-    codes = jnp.asarray(rows.codes)
+def _exact_row_losses(basis: Basis, rows: Rows, energies: Float[Array, " states"]) -> Float[Array, " rows"]:
+    energies, weights = _shifted(energies, possible_states(basis.sizes, rows.impossible))
+    states = _states(basis, rows)
+    own = take(energies, states)
+    if rows.completions is not None:
+        own = jnp.where(states == NOWHERE, _log_completed(weights, rows), own)
+    return jnp.log(jnp.sum(weights)) - own
+
+
+def _shifted(energies: Float[Array, " states"], possible: Array | None) -> tuple[Array, Array]:
+    """The energies less their largest possible one, and their exponentials, which are zero if impossible."""
+    masked = energies if possible is None else jnp.where(possible, energies, -jnp.inf)
+    top = jax.lax.stop_gradient(jnp.max(masked))
+    return energies - top, jnp.exp(masked - top)
+
+
+def _log_completed(weights: Float[Array, " states"], rows: Rows) -> Float[Array, " rows"]:
+    """The log of the total weight of each row's completions. It is finite for a row with none."""
+    assert rows.completions is not None
+    totals = sum_by(rows.completions.row, take(weights, rows.completions.state), len(rows.counts))
+    return jnp.log(jnp.maximum(totals, jnp.finfo(totals.dtype).tiny ** 0.9))
+
+
+def _pseudo_row_losses(basis: Basis, rows: Rows, unseen: Array | None) -> Callable[[Array], Array]:
+    states, codes = _states(basis, rows), jnp.asarray(rows.codes)
 
     def neighbours(bucket: slice) -> Int[Array, "variables levels rows"]:
         levels = np.arange(basis.sizes[bucket.start], dtype=np.int32)[:, None]
@@ -94,15 +159,8 @@ def _pseudo_loss(basis: Basis, rows: Rows) -> EnergyLoss:
 
     places = [neighbours(bucket) for bucket in basis.buckets]
 
-    def loss(energies: Array) -> Array:
-        total = jnp.zeros((), energies.dtype)
-        for bucket, place in zip(basis.buckets, places, strict=True):
-            near = take(energies, place)
-            smoothing = None if unseen is None else unseen[bucket]
-            losses = conditional_loss(
-                near[:, 1:] - near[:, :1], basis.sizes[bucket], codes[bucket], smoothing
-            )
-            total += jnp.sum(losses * shares.astype(energies.dtype))
-        return total
+    def row_losses(energies: Array) -> Array:
+        log_odds = [near[:, 1:] - near[:, :1] for near in (take(energies, place) for place in places)]
+        return pseudo_losses(basis, log_odds, codes, rows.impossible, unseen).astype(energies.dtype)
 
-    return loss
+    return row_losses

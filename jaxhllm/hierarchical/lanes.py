@@ -1,0 +1,45 @@
+"""Solve one working set for several lanes: lams, folds or resamples, each with its own rows and start."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxhllm.hierarchical.optimum import Solution
+from jaxhllm.hierarchical.problem import Problem, solve
+from jaxhllm.losses.rows import Rows
+
+
+def solve_lanes(
+    problems: Sequence[Problem],
+    lams: Sequence[float],
+    starts: Sequence[np.ndarray],
+    tolerance: float,
+    *,
+    batched: bool,
+) -> list[Solution]:
+    """Each lane's solution, on the host. `batched` solves all lanes under one vmap, else one by one."""
+    if not batched:
+        lanes = zip(problems, lams, starts, strict=True)
+        return jax.device_get(
+            [solve(problem, lam, start=start, tolerance=tolerance) for problem, lam, start in lanes]
+        )
+    # What all lanes share is passed once, so that the work on it is not repeated.
+    rows = [problem.rows for problem in problems]
+    shared, own = jax.tree.map(_shared, *rows), jax.tree.map(_own, *rows)
+
+    def one(own: Rows, lam: Array, start: Array) -> Solution:
+        return solve(problems[0].with_rows(eqx.combine(shared, own)), lam, start=start, tolerance=tolerance)
+
+    leaves, structure = jax.tree.flatten(jax.device_get(jax.vmap(one)(own, np.array(lams), np.stack(starts))))
+    return [jax.tree.unflatten(structure, lane) for lane in zip(*leaves, strict=True)]
+
+
+def _shared(*values: np.ndarray) -> np.ndarray | None:
+    return values[0] if all(value is values[0] for value in values) else None
+
+
+def _own(*values: np.ndarray) -> np.ndarray | None:
+    return np.stack(values) if _shared(*values) is None else None

@@ -1,0 +1,21 @@
+"""Fit given terms with no penalty."""
+
+from collections.abc import Iterable
+
+import jax
+
+from jaxhllm.factors.terms import Term, closure
+from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.export import to_model
+from jaxhllm.hierarchical.limits import check_terms
+from jaxhllm.model.model import Model
+
+
+def fit_unpenalised(design: Design, terms: Iterable[Term]) -> Model:
+    """Minimise the loss alone over these terms and their sub-terms. Whether a minimum exists is not checked."""
+    terms = list(terms)
+    check_terms(design, terms)
+    with jax.enable_x64(True):
+        (optimum,) = Controller(design).fit_terms(closure(terms), [0.0])
+        return to_model(optimum, given_terms=True)

@@ -1,0 +1,67 @@
+"""Gibbs sampling of missing cells, for the pseudo-likelihood of incomplete rows."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhllm.losses.conditionals import conditional_logits, possible_levels
+from jaxhllm.losses.fields import FieldLoss, in_chunks
+from jaxhllm.losses.rows import Rows
+
+# In place of minus infinity, so that a row that starts in an impossible cell can leave it.
+_RULED_OUT = -1e4
+
+
+@jax.jit
+def resample(
+    loss: FieldLoss,
+    coefficients: Float[Array, " coefficients"],
+    rows: Rows,
+    missing: Bool[Array, "variables rows"],
+    key: PRNGKeyArray,
+    steps: Int[Array, ""],
+) -> tuple[Int[Array, "variables rows"], Float[Array, " rows"]]:
+    """Redraw one missing cell of every row, `steps` times, and estimate each row's pseudo-likelihood loss.
+
+    That loss is the sum over observed cells of `-log p(cell given the other observed cells)`. One over that
+    probability is the mean, over draws of the missing cells, of one over the full conditional.
+    """
+    sizes, operands = loss.basis.sizes, loss.operands(coefficients)
+    levels = max(sizes)
+
+    def log_conditionals(codes: Array) -> Float[Array, "variables levels rows"]:
+        padded = [
+            jnp.pad(odds, ((0, 0), (1, levels - 1 - odds.shape[1]), (0, 0)))
+            for odds in loss.log_odds(operands, codes)
+        ]
+        logits = jnp.concatenate(padded)
+        if rows.impossible:
+            logits += jnp.maximum(conditional_logits(rows.impossible, codes, levels), _RULED_OUT).astype(
+                logits.dtype
+            )
+        return jax.nn.log_softmax(logits, axis=1, where=possible_levels(sizes, (), codes))
+
+    def on_chunk(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        codes, missing, key = chunk
+        place, count = jnp.cumsum(missing, axis=0) - 1, jnp.maximum(jnp.sum(missing, axis=0), 1)
+        first = jax.random.randint(jax.random.fold_in(key, steps), (), 0, len(sizes))
+
+        def draw(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            codes, inverses = carry
+            log_p, chosen = log_conditionals(codes), missing & (place == (first + step) % count)
+            own = jnp.take_along_axis(log_p, codes[:, None].astype(jnp.int32), axis=1)[:, 0]
+            drawn = jax.random.categorical(
+                jax.random.fold_in(key, step), jnp.where(chosen[:, None], log_p, 0).sum(axis=0), axis=0
+            )
+            # The first half lets the chain forget the model that it came from.
+            inverses += jnp.where(step >= steps // 2, jnp.exp(jnp.minimum(-own, 60)), 0)
+            return jnp.where(chosen, drawn.astype(codes.dtype), codes), inverses
+
+        codes, inverses = jax.lax.fori_loop(
+            0, steps, draw, (codes, jnp.zeros(codes.shape, coefficients.dtype))
+        )
+        return codes, jnp.where(missing, 0, jnp.log(inverses / (steps - steps // 2))).sum(axis=0)
+
+    chunks, count = in_chunks(jnp.asarray(rows.codes)), len(rows.counts)
+    codes, losses = jax.lax.map(on_chunk, (chunks, in_chunks(missing), jax.random.split(key, len(chunks))))
+    return codes.swapaxes(0, 1).reshape(len(sizes), -1)[:, :count], losses.reshape(-1)[:count]
