@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
+
+from jaxhllm.data.spelling import Lookup, folded
 
 MISSING = -1
 
@@ -28,31 +30,47 @@ class Variables:
         return tuple(len(levels) for levels in self.levels)
 
     def position(self, name: Hashable) -> int:
-        if name not in self._positions:
+        position = self._positions.find(name)
+        if position is None:
             raise ValueError(f"There is no column {name!r} (columns: {listed(self.names)}). Check the name.")
-        return self._positions[name]
+        return position
 
     def named(self, positions: Iterable[int]) -> tuple[Hashable, ...]:
         return tuple(self.names[position] for position in positions)
 
     def encode(self, frame: pd.DataFrame) -> Int[np.ndarray, "rows variables"]:
         """The code of every cell, or `MISSING`. Columns are found by name, and others are ignored."""
-        absent = [name for name in self.names if name not in frame.columns]
+        places = self.places_in(frame.columns)
+        absent = [name for name, place in zip(self.names, places, strict=True) if place is None]
         if absent:
             raise ValueError(
                 f"The rows lack the column(s) {listed(absent)}; they have {listed(frame.columns)}. "
                 "Columns are matched by name, so pass a DataFrame with the names used in fitting."
             )
         codes = np.empty((len(self), len(frame)), np.int16)
-        for variable, name in enumerate(self.names):
-            found, labels = factorize(frame[name], name)
-            codes[variable] = np.array([*(self.code(variable, label) for label in labels), MISSING])[found]
+        for variable, place in enumerate(cast(list[int], places)):
+            found, labels = factorize(frame.iloc[:, place], self.names[variable])
+            # A model that treats "missing" as a level labels it None.
+            gap = self.levels[variable].index(None) if None in self.levels[variable] else MISSING
+            codes[variable] = np.array([*self._codes_of(variable, labels), gap])[found]
         return codes.T
 
+    def places_in(self, columns: Sequence[Hashable] | pd.Index) -> list[int | None]:
+        """Where each variable is among `columns`. Another spelling of a name will do if it fits no other."""
+        lookup = Lookup(columns)
+        places = [lookup.find(name) for name in self.names]
+        return [
+            place if place is not None and self._positions.find(columns[place]) == variable else None
+            for variable, place in enumerate(places)
+        ]
+
+    def find_code(self, variable: int, label: Hashable) -> int | None:
+        """The code of one label, if it has one. Case, spaces and number against text may differ."""
+        return self._codes[variable].find(plain(label))
+
     def code(self, variable: int, label: Hashable) -> int:
-        """The code of one label. A number and its text, as a CSV file holds it, are the same label."""
-        codes = self._codes[variable]
-        code = codes.get(label, codes.get(str(plain(label))))
+        """The code of one label, which must be known."""
+        code = self.find_code(variable, label)
         if code is None:
             raise ValueError(
                 f"Column {self.names[variable]!r} has level {label!r}, which was absent during fitting "
@@ -61,17 +79,25 @@ class Variables:
             )
         return code
 
-    @cached_property
-    def _positions(self) -> dict[Hashable, int]:
-        return {name: position for position, name in enumerate(self.names)}
+    def _codes_of(self, variable: int, labels: list[Hashable]) -> list[int]:
+        codes = [self.code(variable, label) for label in labels]
+        first: dict[int, Hashable] = {}
+        for code, label in zip(codes, labels, strict=True):
+            other = first.setdefault(code, label)
+            if other is not label and folded(other) != folded(label):
+                raise ValueError(
+                    f"Column {self.names[variable]!r} has both {other!r} and {label!r}, but the model has "
+                    f"one level for them, {self.levels[variable][code]!r}. Spell them alike."
+                )
+        return codes
 
     @cached_property
-    def _codes(self) -> list[dict[Hashable, int]]:
-        return [
-            {str(label): code for code, label in enumerate(levels)}
-            | {label: code for code, label in enumerate(levels)}
-            for levels in self.levels
-        ]
+    def _positions(self) -> Lookup:
+        return Lookup(self.names)
+
+    @cached_property
+    def _codes(self) -> list[Lookup]:
+        return [Lookup(levels) for levels in self.levels]
 
 
 def factorize(column: Any, name: Hashable) -> tuple[Int[np.ndarray, " rows"], list[Hashable]]:

@@ -1,0 +1,219 @@
+"""Make a table fit for fitting: bin its continuous columns and merge its rare levels.
+
+The labels say what was done, so a prepared table, or a model of it, can prepare new rows in the same way.
+"""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import pairwise
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from pandas.api.types import is_bool_dtype, is_numeric_dtype
+
+from jaxhllm.data.spelling import Lookup
+from jaxhllm.data.table import MAX_LEVELS, CountsLike, TableLike, _split_counts, as_frame
+from jaxhllm.data.variables import Variables, factorize, listed, plain, sorted_labels
+
+# A number of bins, or the cut points between them.
+Bins = int | Sequence[float]
+# Unless it is named, a column of no more distinct numbers than this is left as it is.
+_MOST_UNBINNED = 15
+_LOWER_EDGE = re.compile(r"(-?[0-9.]+(?:e[+-][0-9]+)?) (?:to under .*|and over)")
+
+
+def bin_columns(
+    table: TableLike,
+    columns: Any = None,
+    *,
+    bins: Bins | Mapping[Hashable, Bins] = 4,
+    counts: CountsLike = None,
+    like: Any = None,
+) -> pd.DataFrame:
+    """A copy of the table with columns of numbers cut into ordered levels. Missing cells stay missing.
+
+    `bins` is a number of bins of about equal size, a list of cut points, or a dict of these by column.
+    `columns` defaults to that dict's keys, or else to the columns with over 15 distinct numbers.
+    `like` is a binned table, or a model of one, whose bins are used instead.
+
+    >>> binned = bin_columns(pd.DataFrame({"age": [19, 34, 35, 71]}), bins={"age": [35, 55]})
+    >>> binned["age"].tolist()
+    ['under 35', 'under 35', '35 to under 55', '55 and over']
+    >>> bin_columns(pd.DataFrame({"age": [103]}), like=binned)["age"].tolist()
+    ['55 and over']
+    """
+    frame = as_frame(table).copy()
+    if like is not None:
+        for name, levels in _levels_like(like, frame, columns).items():
+            cuts = _cuts_of(levels)
+            if cuts and not _is_binned(frame[name], levels):
+                frame[name] = _cut(_numbers(frame[name]), cuts)
+        return frame
+    variables, weights = _split_counts(frame, counts)
+    if columns is None:
+        continuous = (name for name, column in variables.items() if _is_continuous(column))
+        columns = list(bins if isinstance(bins, Mapping) else continuous)
+    for name in _chosen(columns, variables):
+        values = _numbers(frame[name])
+        wanted = bins.get(name, 4) if isinstance(bins, Mapping) else bins
+        frame[name] = _cut(values, _choose_cuts(values, weights, wanted, name))
+    return frame
+
+
+def merge_rare(
+    table: TableLike,
+    columns: Any = None,
+    *,
+    min_count: float = 5,
+    other: str = "other",
+    counts: CountsLike = None,
+    like: Any = None,
+) -> pd.DataFrame:
+    """A copy of the table in which levels seen under `min_count` times share the level `other`.
+
+    `columns` defaults to all but the continuous ones. A column changes only if it has two levels to merge.
+    `like` is a merged table, or a model of one: where it has `other`, that takes every label that it lacks.
+
+    >>> merged = merge_rare(pd.DataFrame({"pet": ["cat", "cat", "eel", "yak"]}), min_count=2)
+    >>> merged["pet"].tolist()
+    ['cat', 'cat', 'other', 'other']
+    >>> merge_rare(pd.DataFrame({"pet": ["emu", "cat"]}), like=merged)["pet"].tolist()
+    ['other', 'cat']
+    """
+    frame = as_frame(table).copy()
+    if like is not None:
+        for name, levels in _levels_like(like, frame, columns).items():
+            if other in levels:
+                frame[name] = _merge(frame[name], levels, other, Lookup(levels).find)
+        return frame
+    if not (isinstance(min_count, Real) and min_count >= 0):
+        raise ValueError(f"min_count={min_count!r} is not allowed. Pass a number that is not negative.")
+    variables, weights = _split_counts(frame, counts)
+    if columns is None:
+        columns = [name for name, column in variables.items() if not _is_continuous(column)]
+    for name in _chosen(columns, variables):
+        found, labels = factorize(frame[name], name)
+        seen = dict(zip(labels, np.bincount(found + 1, weights)[1:], strict=True))
+        levels = _levels(frame[name])
+        kept = [level for level in levels if seen.get(level, 0) >= min_count and level != other]
+        if len(levels) - len(kept) >= 2:
+            places = {level: place for place, level in enumerate(kept)}
+            texts = list(map(str, kept))
+            names = texts if len(set(texts)) == len(kept) else kept
+            frame[name] = _merge(frame[name], [*names, other], other, places.get)
+    return frame
+
+
+def _chosen(columns: Any, frame: pd.DataFrame) -> list[Hashable]:
+    known = Variables(tuple(frame.columns), ())
+    names = columns if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
+    return list(dict.fromkeys(known.named(map(known.position, names))))
+
+
+def _levels(column: pd.Series) -> list[Hashable]:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return [plain(label) for label in column.cat.categories]
+    return sorted_labels(factorize(column, column.name)[1])
+
+
+def _levels_like(like: Any, frame: pd.DataFrame, columns: Any) -> dict[Hashable, Sequence[Hashable]]:
+    """The levels that `like` has for each of the frame's columns."""
+    if isinstance(like, pd.DataFrame):
+        known = Variables(tuple(like.columns), tuple(tuple(_levels(column)) for _, column in like.items()))
+    elif isinstance(getattr(like, "variables", None), Variables):
+        known = like.variables
+    else:
+        raise ValueError(f"like is a {type(like).__name__}. Pass the prepared DataFrame, or a model of it.")
+    wanted = set(frame.columns if columns is None else _chosen(columns, frame))
+    return {
+        frame.columns[place]: [level for level in levels if level is not None]
+        for place, levels in zip(known.places_in(frame.columns), known.levels, strict=True)
+        if place is not None and frame.columns[place] in wanted
+    }
+
+
+def _merge(column: pd.Series, levels: Sequence[Hashable], other: str, find: Any) -> "pd.Categorical[Any]":
+    found, labels = factorize(column, column.name)
+    codes = [levels.index(other) if code is None else code for code in map(find, labels)]
+    return pd.Categorical.from_codes(np.array([*codes, -1])[found], pd.Index(list(levels)), ordered=True)
+
+
+def _is_binned(column: pd.Series, levels: Sequence[Hashable]) -> bool:
+    return any(Lookup(levels).find(label) is not None for label in column.dropna().head(1))
+
+
+def _is_continuous(column: pd.Series) -> bool:
+    column = column.infer_objects()
+    return is_numeric_dtype(column) and not is_bool_dtype(column) and column.nunique() > _MOST_UNBINNED
+
+
+def _numbers(column: pd.Series) -> Float[np.ndarray, " rows"]:
+    if column.dtype == np.float32:
+        # Widened as it is, 0.7 would fall just below a cut point of 0.7.
+        return column.to_numpy().astype(str).astype(float)
+    numbers = column if is_numeric_dtype(column) else pd.to_numeric(column.astype(object), errors="coerce")
+    others = column[numbers.isna() & column.notna()]
+    if len(others):
+        raise ValueError(
+            f"Column {column.name!r} cannot be binned: it holds {listed(others.unique().tolist(), 3)}. "
+            "Replace what is not a number, or leave those cells empty."
+        )
+    return numbers.to_numpy(float, na_value=np.nan)
+
+
+def _choose_cuts(values: np.ndarray, weights: np.ndarray, bins: Any, name: Hashable) -> list[float]:
+    if isinstance(bins, Integral) and 2 <= int(bins) <= MAX_LEVELS:
+        usable = np.isfinite(values) & (weights > 0)
+        distinct, places = np.unique(values[usable], return_inverse=True)
+        if len(distinct) < 2:
+            raise ValueError(f"Column {name!r} has under two distinct numbers. Drop it, or give cut points.")
+        gaps = _even_gaps(np.bincount(places, weights[usable]).cumsum(), int(bins))
+        return [_roundest(float(distinct[gap]), float(distinct[gap + 1])) for gap in gaps]
+    cuts = list(bins) if isinstance(bins, Iterable) else []
+    increasing = all(isinstance(cut, Real) for cut in cuts) and all(a < b for a, b in pairwise(cuts))
+    # The outer bins are open, so pandas' infinite ends add nothing.
+    if increasing and (finite := [float(cut) for cut in cuts if np.isfinite(cut)]):
+        return finite
+    raise ValueError(
+        f"bins={bins!r} is not allowed for column {name!r}. Pass a whole number from 2 to {MAX_LEVELS}, "
+        "or a list of increasing cut points."
+    )
+
+
+def _even_gaps(cumulative: np.ndarray, bins: int) -> list[int]:
+    """After which distinct values to cut. Each cut shares out what is left, so that ties waste no bins."""
+    gaps, start, below = [], 0, 0.0
+    for left in range(bins, 1, -1):
+        if start < len(cumulative) - 1:
+            target = below + (cumulative[-1] - below) / left
+            gaps.append(start + int(np.abs(cumulative[start:-1] - target).argmin()))
+            start, below = gaps[-1] + 1, cumulative[gaps[-1]]
+    return gaps
+
+
+def _roundest(low: float, high: float) -> float:
+    """A number with few digits that is above `low` and not above `high`."""
+    rounded = (
+        float(f"{value:.{digits}g}") for digits in range(1, 18) for value in (high, low / 2 + high / 2)
+    )
+    return next(value for value in rounded if low < value <= high)
+
+
+def _labels(cuts: Sequence[float]) -> list[str]:
+    edges = [repr(cut + 0.0).removesuffix(".0") for cut in cuts]
+    between = (f"{low} to under {high}" for low, high in pairwise(edges))
+    return [f"under {edges[0]}", *between, f"{edges[-1]} and over"]
+
+
+def _cuts_of(levels: Sequence[Hashable]) -> list[float]:
+    """The cut points that these labels spell out, if they are bins."""
+    cuts = sorted(float(edge[1]) for level in levels if (edge := _LOWER_EDGE.fullmatch(str(level))))
+    return cuts if cuts and set(_labels(cuts)) <= set(levels) else []
+
+
+def _cut(values: Float[np.ndarray, " rows"], cuts: Sequence[float]) -> "pd.Categorical[Any]":
+    codes = np.where(np.isnan(values), -1, np.searchsorted(cuts, values, side="right"))
+    return pd.Categorical.from_codes(codes, pd.Index(_labels(cuts)), ordered=True)
