@@ -1,22 +1,37 @@
 """Learn which categorical variables interact, at any order, and query the resulting probability model."""
 
-from jaxhllm import datasets, kernels
-from jaxhllm.hierarchical.fit import fit, fit_path
-from jaxhllm.hierarchical.problem import Problem, Solution, solve
-from jaxhllm.model.model import Model
-from jaxhllm.model.path import Path
-from jaxhllm.model.report import ConvergenceWarning, Report
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "ConvergenceWarning",
-    "Model",
-    "Path",
-    "Problem",
-    "Report",
-    "Solution",
-    "datasets",
-    "fit",
-    "fit_path",
-    "kernels",
-    "solve",
-]
+# Each name is imported when it is first used, so that `jaxhllm --help` does not wait for JAX.
+_HOMES = {
+    "ConvergenceWarning": "model.report",
+    "LogLinearModel": "estimator",
+    "Model": "model.model",
+    "Path": "model.path",
+    "Problem": "hierarchical.problem",
+    "Report": "model.report",
+    "Solution": "hierarchical.optimum",
+    "bin_columns": "data.prepare",
+    "fit": "selection.fit",
+    "fit_path": "hierarchical.path",
+    "merge_rare": "data.prepare",
+    "solve": "hierarchical.problem",
+    "sweep": "hierarchical.path",
+}
+_MODULES = ["datasets", "kernels", "plots"]
+
+if TYPE_CHECKING:
+    pass
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_MODULES])

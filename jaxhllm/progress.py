@@ -9,7 +9,7 @@ _QUIET_SECONDS = 3.0
 class Progress:
     """It shows on a terminal or in a notebook after a few seconds, unless `shown` says yes or no."""
 
-    def __init__(self, total: int, *, shown: bool | None = None) -> None:
+    def __init__(self, total: int | None, *, shown: bool | None = None) -> None:
         self._bar = None
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         if watched if shown is None else shown:
@@ -25,9 +25,9 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def describe(self, status: str) -> None:
+    def describe(self, lam: float, terms: int) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.set_postfix_str(f"lam {lam:.3g}, {terms} terms", refresh=False)
             self._bar.update(0)
 
     def advance(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence, Set
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -84,9 +84,11 @@ class Controller:
         other = copy(self)
         other.scans = [self.scans[lane] for lane in lanes]
         if counts is not None:
+            # Keeping a pseudo-count that is no longer needed changes nothing, and saves a compilation.
+            rows = replace(self.design.rows, pseudo_count=self.scans[0].problem.rows.pseudo_count)
             other.scans = [
-                scan.on(self.imputer.recounted(rows, scan.problem.rows) if self.imputer else rows)
-                for scan, rows in zip(other.scans, self.design.counted(self.design.rows, counts), strict=True)
+                scan.on(self.imputer.recounted(own, scan.problem.rows) if self.imputer else own)
+                for scan, own in zip(other.scans, self.design.counted(rows, counts), strict=True)
             ]
         return other
 

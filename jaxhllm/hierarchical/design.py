@@ -115,7 +115,9 @@ class Design:
         codes, levels = np.asarray(rows.codes), max(self.variables.sizes)
         lost = any(self._unseen(_level_counts(codes, each, levels)).any() for each in counts)
         return [
-            replace(rows, counts=each, pseudo_count=np.array(self.pseudo_count) if lost else None)
+            replace(
+                rows, counts=each, pseudo_count=np.array(self.pseudo_count) if lost else rows.pseudo_count
+            )
             for each in counts
         ]
 

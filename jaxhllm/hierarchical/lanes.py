@@ -7,9 +7,28 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.optimum import Solution
 from jaxhllm.hierarchical.problem import Problem, solve
+from jaxhllm.losses.fields import chunk_rows
 from jaxhllm.losses.rows import Rows
+
+# On a CPU more lanes only leave the cache, and each runs as long as the slowest.
+_CPU_LANES = 8
+_MOST_LANES = 128
+_CPU_BYTES = 2**31
+# Arrays that one lane holds for each state, and for each feature of each row in a chunk; and its solver.
+_ARRAYS_PER_CELL = 16
+_SOLVER_BYTES = 2**26
+
+
+def lanes_that_fit(design: Design) -> int:
+    """How many lanes to solve at once on the default device."""
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    basis = design.basis
+    cells = design.grid_work if design.uses_states else basis.features * (basis.width + chunk_rows())
+    fitting = (memory / 2 if memory else _CPU_BYTES) // (8 * _ARRAYS_PER_CELL * cells + _SOLVER_BYTES)
+    return int(np.clip(fitting, 1, _MOST_LANES if memory else _CPU_LANES))
 
 
 def solve_lanes(

@@ -21,7 +21,8 @@ from jaxhllm.losses.interface import Room, ValueAndGrad
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.tiles import Tiles, products
 
-_CHUNK_ROWS = 1024
+# A chunk fits the cache of a CPU, or keeps an accelerator busy.
+_CPU_CHUNK_ROWS, _ACCELERATOR_CHUNK_ROWS = 2**10, 2**15
 
 # Main effects, the matrix of pairs and the tiles' matrices.
 Operands = tuple[Array, Array, Array]
@@ -150,10 +151,14 @@ class FieldLoss(eqx.Module):
         return jnp.einsum("vfl,vfr->vlr", odds, gathered, precision=PRECISION)
 
 
+def chunk_rows() -> int:
+    return _CPU_CHUNK_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_ROWS
+
+
 def in_chunks(values: Shaped[AnyArray, "... rows"]) -> Shaped[Array, "chunks ... length"]:
     """The rows in chunks of equal length, padded with zeros."""
     count = values.shape[-1]
-    chunks = -(-count // _CHUNK_ROWS)
+    chunks = -(-count // chunk_rows())
     length = 16 * -(-count // (16 * chunks))
     padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, chunks * length - count)])
     return jnp.moveaxis(padded.reshape(*values.shape[:-1], chunks, length), -2, 0)

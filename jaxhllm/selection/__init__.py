@@ -1,0 +1,1 @@
+"""Choosing lam and terms from the data."""

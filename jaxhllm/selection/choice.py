@@ -1,0 +1,106 @@
+"""Choose lam: walk down the path until the score has turned."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import sqrt
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.path import first_lam
+from jaxhllm.model.report import Selection
+from jaxhllm.selection.scores import information_criterion, row_losses
+
+_LAM_STEP = 0.6
+_MOST_LAMS = 30
+# The walk ends after this many lams in a row that are worse than the best, or one that is clearly worse.
+_PATIENCE = 2
+_CRITERION_PATIENCE = 3
+_CLEARLY = 2.0
+# It also ends once the steps still to come can gain no more than this share of the score's standard error.
+_SMALL_GAIN = 0.1
+DEBUG = False
+
+Counts = Float[np.ndarray, " distinct"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    selection: Selection
+    lam: float
+    start: Controller
+    """One lane, on all the training rows, that starts near the solution at `lam`."""
+
+
+def by_held_out_score(
+    controller: Controller, tests: Sequence[Counts], method: str, observations: float
+) -> Choice:
+    """`controller` has a lane for all training rows, then one for the rows outside each of `tests`."""
+    lanes = controller.branch(range(1, len(controller.scans)))
+    whole = controller.scans[0].problem.rows
+    # The best lam falls with the root of the rows, so a fold is fitted at the lam that stands for the table's.
+    stretch = sqrt(whole.counts.sum() / np.mean([scan.problem.rows.counts.sum() for scan in lanes.scans]))
+    weights = np.concatenate(tests) / np.sum(tests)
+
+    def losses_at(lam: float) -> Float[np.ndarray, " scored"]:
+        optima = lanes.fit([lam * stretch] * len(tests), rough=True)
+        return np.concatenate([row_losses(lanes, optimum.scan) for optimum in optima])[weights > 0]
+
+    return _walk(lanes, first_lam(controller), losses_at, weights[weights > 0], observations, method)
+
+
+def by_criterion(controller: Controller, method: str, observations: int) -> Choice:
+    def criterion_at(lam: float) -> Float[np.ndarray, "1"]:
+        (optimum,) = controller.fit([lam], rough=True)
+        return np.array(
+            [information_criterion(controller, optimum.scan, observations, extended=method == "ebic")]
+        )
+
+    return _walk(controller, first_lam(controller), criterion_at, np.ones(1), observations, method)
+
+
+def _walk(
+    lanes: Controller,
+    lam: float,
+    losses_at: Callable[[float], Float[np.ndarray, " scored"]],
+    weights: Float[np.ndarray, " scored"],
+    observations: float,
+    method: str,
+) -> Choice:
+    def standard_error(values: np.ndarray) -> float:
+        return sqrt(weights @ (values - weights @ values) ** 2 / observations)
+
+    lams, losses, scores, best, start = [], [], [], 0, lanes.branch([0])
+    held_out = method not in ("bic", "ebic")
+    for step in range(_MOST_LAMS):
+        lams.append(lam * _LAM_STEP**step)
+        losses.append(losses_at(lams[-1]))
+        scores.append(float(weights @ losses[-1]))
+        if DEBUG:
+            import time
+
+            print(
+                f"{time.process_time():.0f} {lams[-1]:.2g} {scores[-1]:.4f} se {standard_error(losses[-1]):.4f} {standard_error(losses[-1] - losses[best]):.4f} terms {len(lanes.scans[0].active)} params {len(lanes.scans[0].problem.layout.block)}/{len(lanes.scans[0].params)}"
+            )
+        if scores[-1] < scores[best]:
+            best, start = step, lanes.branch([0])
+            # Gains that shrink with lam add up to a geometric series.
+            gains = -np.diff(scores[-3:])
+            left = gains[-1] * _LAM_STEP / (1 - _LAM_STEP)
+            if (
+                held_out
+                and step > 2
+                and gains[-1] < gains[0]
+                and left < _SMALL_GAIN * standard_error(losses[-1])
+            ):
+                break
+        elif any(scan.active > lanes.design.forced for scan in lanes.scans):
+            clearly = held_out and scores[-1] - scores[best] > _CLEARLY * standard_error(
+                losses[-1] - losses[best]
+            )
+            if clearly or step - best >= (_PATIENCE if held_out else _CRITERION_PATIENCE):
+                break
+    errors = tuple(standard_error(each - losses[best]) for each in losses)
+    selection = Selection(method=method, lams=tuple(lams), scores=tuple(scores), errors=errors)
+    return Choice(selection, lams[best], start.branch([0], [np.asarray(lanes.design.rows.counts)]))

@@ -1,0 +1,118 @@
+"""Backward elimination: keep only the terms that the data clearly need, and the sub-terms of those."""
+
+from collections.abc import Set
+from math import comb
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxhllm.data.variables import MISSING
+from jaxhllm.factors.tensors import potentials, unpack_tables
+from jaxhllm.factors.terms import Term, faces, in_order
+from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.export import to_factors
+from jaxhllm.selection.scores import appearances, degrees_of_freedom, row_losses
+
+# Refits keep this share of lam. That is too little to bias a test, and keeps separated cells finite.
+REFIT_SHARE = 0.02
+# The chance of any false term of one order. It falls with the rows, so that the search is consistent.
+_LARGEST_RISK = 0.005
+_RISK_TIMES_OBSERVATIONS = 5
+# A term whose estimated statistic is this many times its threshold is kept without a refit.
+_OBVIOUS = 10
+_BACKFITS = 20
+
+
+def prune(controller: Controller, lam: float, observations: int) -> Set[Term]:
+    """The active terms of a one-lane controller that pass a likelihood-ratio test.
+
+    Only terms with no super-term are tested, so the result is hierarchical. A threshold is the chi-squared
+    quantile with Bonferroni's correction for all terms of that order. Terms that look weak are dropped in
+    batches, and a refit checks each batch: one that costs more than was estimated is halved.
+    """
+    pruner = _Pruner(controller, lam * REFIT_SHARE, observations)
+    while candidates := in_order(
+        pruner.terms - pruner.kept - {face for term in pruner.terms for face in faces(term)}
+    ):
+        thresholds, estimates = pruner.thresholds(candidates), pruner.estimates(candidates)
+        ranked = [
+            (candidates[i], thresholds[i], estimates[i])
+            for i in np.argsort(estimates / thresholds, kind="stable")
+        ]
+        if weak := [entry for entry in ranked if entry[2] < entry[1]]:
+            pruner.try_dropping(weak)
+            continue
+        for entry in ranked:
+            if entry[2] > _OBVIOUS * entry[1]:
+                pruner.kept.add(entry[0])
+            else:
+                pruner.try_dropping([entry])
+    return pruner.terms
+
+
+class _Pruner:
+    def __init__(self, controller: Controller, lam: float, observations: int) -> None:
+        self.design, self.lam, self.observations = controller.design, lam, observations
+        self.terms, self.kept = set(controller.scans[0].active), set(self.design.forced)
+        self.controller = controller.branch([0])
+        self.controller.fit_terms(self.terms, [lam], rough=True)
+        # From here on the imputations are held fixed, so that two fits differ by their terms alone.
+        self.controller.imputer = None
+        self.deviance = self._deviance(self.controller)
+
+    def try_dropping(self, batch: list[tuple[Term, float, float]]) -> None:
+        """Drop those of these terms, each with its threshold and estimate, that a refit shows to be weak."""
+        terms, thresholds, estimates = zip(*batch, strict=True)
+        trial = self.controller.branch([0])
+        trial.fit_terms(self.terms.difference(terms), [self.lam], rough=True)
+        deviance = self._deviance(trial)
+        if deviance - self.deviance <= min(thresholds) + (sum(estimates) if len(batch) > 1 else 0):
+            self.controller, self.deviance, self.terms = trial, deviance, self.terms.difference(terms)
+        elif len(batch) == 1:
+            self.kept.update(terms)
+        else:
+            self.try_dropping(batch[: len(batch) // 2])
+            self.try_dropping(batch[len(batch) // 2 :])
+
+    def thresholds(self, terms: list[Term]) -> Float[np.ndarray, " terms"]:
+        from scipy.special import chdtri
+
+        risk = min(_LARGEST_RISK, _RISK_TIMES_OBSERVATIONS / self.observations)
+        risks = [risk / comb(len(self.design.columns), len(term)) for term in terms]
+        return chdtri(np.maximum(degrees_of_freedom(self.design, terms), 1), risks) * appearances(
+            self.design, terms
+        )
+
+    def estimates(self, terms: list[Term]) -> Float[np.ndarray, " terms"]:
+        """What dropping each term would add to the deviance, judged from the term's own margin."""
+        scan = self.controller.scans[0]
+        design, rows = self.design, scan.problem.rows
+        factors = to_factors(design, scan.problem.layout, scan.params, terms)
+        tables, estimates = dict(unpack_tables(potentials(factors), design.variables.sizes)), []
+        for term in terms:
+            table = tables[design.in_table(term)]
+            codes = np.asarray(rows.codes)[sorted(term, key=lambda variable: design.columns[variable])]
+            seen = (codes != MISSING).all(axis=0)
+            margin = np.bincount(
+                np.ravel_multi_index(codes[:, seen], table.shape), rows.counts[seen], table.size
+            )
+            margin = margin.reshape(table.shape) * self.observations / rows.counts.sum()
+            estimates.append(_wald_statistic(table, margin))
+        return np.array(estimates) * appearances(self.design, terms)
+
+    def _deviance(self, controller: Controller) -> float:
+        scan = controller.scans[0]
+        return (
+            2
+            * self.observations
+            * float(np.average(row_losses(controller, scan), weights=scan.problem.rows.counts))
+        )
+
+
+def _wald_statistic(table: np.ndarray, margin: np.ndarray) -> float:
+    """The weighted sum of squares of a table that its sub-terms cannot take over, by backfitting."""
+    weights = margin + 0.5
+    for _ in range(_BACKFITS):
+        for axis in range(table.ndim):
+            table = table - np.sum(weights * table, axis, keepdims=True) / weights.sum(axis, keepdims=True)
+    return float(np.sum(weights * table**2))
