@@ -1,7 +1,7 @@
 """The one fitted object that every discrete learner returns."""
 
-from collections.abc import Hashable
-from functools import partial
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,23 +9,46 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxhllm.data.table import TableLike, as_frame, require_complete
+from jaxhllm.arrays import AnyArray, namespace
+from jaxhllm.data.table import TableLike, as_frame
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.components import components
 from jaxhllm.factors.tensors import Factors, potentials
 from jaxhllm.factors.terms import closure, in_order
-from jaxhllm.losses.kernels import energy, log_partition, pseudo_log_likelihood
+from jaxhllm.inference.engine import SWEEPS, Engine, Method
+from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.model import queries
+from jaxhllm.model.answers import Estimate, decode, like_rows
 from jaxhllm.model.display import as_html, as_text
+from jaxhllm.model.queries import Columns, Given
 from jaxhllm.model.report import Report
-from jaxhllm.model.scoring import score_rows
+from jaxhllm.model.scoring import pseudo_log_prob
+from jaxhllm.model.structure import FixedFactors, with_table
+from jaxhllm.model.traceable import Traceable
 
 
 class Model(eqx.Module):
-    """A probability model of categorical variables: `log p(x)` is the sum of its factors, less a constant."""
+    """A probability model of categorical variables: `log p(x)` is the sum of its factors, less a constant.
+
+    Queries are exact wherever the evidence leaves the model narrow enough. Otherwise they are estimated by
+    chains of `sweeps` steps drawn from `seed`, and the answer's `attrs` say so, with a standard error and a
+    mixing check. `method="exact"` or `"approximate"` insists on one way.
+
+    >>> import jaxhllm as hllm
+    >>> model = hllm.fit(hllm.datasets.anes96()[["party", "vote"]], lam=0.05)
+    >>> votes = model.marginal("vote", given={"party": "Republican"})
+    >>> votes.idxmax(), votes.attrs
+    ('Dole', {'approximate': False})
+    >>> model.sample(3, seed=1).shape, model.independent("party", "vote")
+    ((3, 2), False)
+    """
 
     variables: Variables = eqx.field(static=True)
     factors: tuple[Factors, ...]
     report: Report = eqx.field(static=True)
+
+    def __init__(self, variables: Variables, factors: Sequence[Factors], report: Report) -> None:
+        self.variables, self.factors, self.report = variables, FixedFactors(factors), report
 
     @property
     def lam(self) -> float:
@@ -52,33 +75,139 @@ class Model(eqx.Module):
         }
         return {self.variables.named(term): float(norms[term]) for term in in_order(norms) if len(term) > 1}
 
-    def log_prob(self, rows: TableLike) -> pd.Series | Float[np.ndarray, " rows"]:
-        """The log-probability of each row, in nats. A DataFrame gives a Series with its index."""
-        energies = score_rows(energy, self.factors, self._encode(rows), self.variables.sizes)
-        with jax.enable_x64(True):
-            return _per_row(
-                energies - float(log_partition(self.factors, self.variables.sizes)), rows, "log_prob"
+    def log_prob(
+        self, rows: TableLike, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
+    ) -> Any:
+        """The log-probability of each row's observed cells, in nats. A DataFrame gives a Series."""
+        return queries.log_prob(self._engine(method, seed, sweeps), self.variables, rows)
+
+    def pseudo_log_prob(self, rows: TableLike) -> Any:
+        """For each complete row, the sum of `log p(column given all others)`. It is exact at any size."""
+        frame = as_frame(rows)
+        scores = pseudo_log_prob(self.factors, self.variables, self.variables.encode(frame))
+        return like_rows(pd.Series(scores, frame.index, name="pseudo_log_prob"), rows)
+
+    def marginal(
+        self,
+        columns: Columns,
+        given: Given = None,
+        *,
+        method: Method = "auto",
+        seed: int | None = 0,
+        sweeps: int = SWEEPS,
+    ) -> pd.Series:
+        """The joint distribution of one or more columns, indexed by their levels in the order asked."""
+        return queries.marginal(self._engine(method, seed, sweeps), self.variables, columns, given)
+
+    def sample(
+        self,
+        count: int,
+        *,
+        given: Given = None,
+        method: Method = "auto",
+        seed: int | None = 0,
+        sweeps: int = SWEEPS,
+    ) -> pd.DataFrame:
+        """Draw rows. The same seed gives the same rows, and `seed=None` fresh ones."""
+        return queries.sample(self._engine(method, seed, sweeps), self.variables, count, given)
+
+    def most_probable(
+        self, given: Given = None, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
+    ) -> pd.Series:
+        """The joint mode, as a level for each column. One column's own mode is `marginal(name).idxmax()`."""
+        return queries.most_probable(self._engine(method, seed, sweeps), self.variables, given)
+
+    def impute(
+        self,
+        rows: TableLike,
+        *,
+        draw: bool = False,
+        method: Method = "auto",
+        seed: int | None = 0,
+        sweeps: int = SWEEPS,
+    ) -> Any:
+        """A copy of the rows with their missing cells filled by their joint mode, or by a draw."""
+        return queries.impute(self._engine(method, seed, sweeps), self.variables, rows, draw=draw)
+
+    def predict_proba(
+        self,
+        rows: TableLike,
+        column: Hashable,
+        *,
+        method: Method = "auto",
+        seed: int | None = 0,
+        sweeps: int = SWEEPS,
+    ) -> pd.DataFrame:
+        """The distribution of `column` given each row's other observed cells. Its own values are ignored."""
+        return queries.predict_proba(self._engine(method, seed, sweeps), self.variables, rows, column)
+
+    def predict(
+        self,
+        rows: TableLike,
+        column: Hashable,
+        *,
+        method: Method = "auto",
+        seed: int | None = 0,
+        sweeps: int = SWEEPS,
+    ) -> Any:
+        """The most probable level of `column` given each row's other observed cells."""
+        shares = queries.predict_proba(self._engine(method, seed, sweeps), self.variables, rows, column)
+        return queries.most_probable_levels(shares, rows)
+
+    def entropy(
+        self, given: Given = None, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
+    ) -> Estimate:
+        """The joint entropy, in nats, of the columns that are not given."""
+        return queries.entropy(self._engine(method, seed, sweeps), self.variables, given)
+
+    def log_partition(
+        self, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
+    ) -> Estimate:
+        """The constant that makes the probabilities sum to one."""
+        return queries.log_partition(self._engine(method, seed, sweeps), self.variables)
+
+    def independent(self, a: Columns, b: Columns, given: Columns = ()) -> bool:
+        """Whether the `given` columns cut every path from `a` to `b`. Terms and impossible cells are links.
+
+        True proves independence in the model. False means only that its structure does not imply it.
+        """
+        return queries.independent(self._graph(), self.variables, a, b, given)
+
+    @property
+    def traceable(self) -> Traceable:
+        """The queries on integer codes, for use under `jit`, `vmap` and `grad`."""
+        return Traceable(self.variables, self.factors)
+
+    def with_table(self, term: Columns, table: Float[AnyArray, " *levels"], *, add: bool = False) -> "Model":
+        """A model with these log-potentials for a term or one column, in place of its own or added to them.
+
+        The table may be traced. It has an axis for each column, in the order named. The report is kept as is.
+        """
+        positions, table = queries.kept_positions(self.variables, term), namespace(table).asarray(table)
+        shape = tuple(self.variables.sizes[variable] for variable in positions)
+        if table.shape != shape:
+            raise ValueError(
+                f"The table for {term!r} has shape {table.shape}, but the levels call for {shape}. "
+                "Give one axis for each column, in the order named, and use vmap for a table per row."
             )
+        return Model(self.variables, with_table(self.factors, positions, table, add=add), self.report)
 
-    def pseudo_log_prob(self, rows: TableLike) -> pd.Series | Float[np.ndarray, " rows"]:
-        """For each row, the sum over columns of `log p(column given all others)`. It works at any size."""
-        sizes = self.variables.sizes
-        scores = score_rows(
-            partial(pseudo_log_likelihood, sizes=sizes), self.factors, self._encode(rows), sizes
-        )
-        return _per_row(scores, rows, "pseudo_log_prob")
+    def encode(self, rows: TableLike) -> Int[np.ndarray, "rows variables"]:
+        """Each cell's place among its column's levels, or -1 where it is missing."""
+        return self.variables.encode(as_frame(rows))
 
-    def _encode(self, rows: TableLike) -> Int[np.ndarray, "rows variables"]:
-        codes = self.variables.encode(as_frame(rows))
-        require_complete(codes, self.variables)
-        return codes
+    def decode(self, codes: Int[AnyArray, "rows variables"]) -> pd.DataFrame:
+        """The labels of rows of codes, with gaps where they are -1."""
+        return decode(self.variables, np.atleast_2d(np.asarray(codes)))
+
+    def _graph(self) -> FactorGraph:
+        return FactorGraph.of(jax.device_get(self.factors), self.variables.sizes)
+
+    def _engine(self, method: Method, seed: int | None, sweeps: int) -> Engine:
+        return Engine(self._graph(), method, seed, sweeps)
 
     def __repr__(self) -> str:
         return as_text(self.variables, self.strengths, self.report)
 
     def _repr_html_(self) -> str:
         return as_html(self.variables, self.strengths, self.report)
-
-
-def _per_row(values: np.ndarray, rows: TableLike, name: str) -> pd.Series | np.ndarray:
-    return pd.Series(values, index=rows.index, name=name) if isinstance(rows, pd.DataFrame) else values

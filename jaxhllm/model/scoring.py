@@ -1,32 +1,59 @@
-"""Run a kernel over any number of rows, with bounded memory and few compilations."""
+"""The pseudo-log-likelihood of any number of rows, with bounded memory and few compilations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 from jaxhllm.arrays import pad
 from jaxhllm.data.distinct import distinct_rows
+from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.factors.tensors import Factors
+from jaxhllm.inference.elimination import conditioned, log_sum
+from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.inference.planning import Plan
+from jaxhllm.losses.kernels import pseudo_log_likelihood
 
 # Table look-ups per call. Their results then stay in the cache.
 _LOOK_UPS = 2**20
+# NumPy does this many look-ups in the time that it takes to compile the kernel.
+_WORTH_COMPILING = 2**28
 
 
-def score_rows(
-    kernel: Callable[[Sequence[Factors], Int[np.ndarray, "rows variables"]], Float[Array, " rows"]],
-    factors: Sequence[Factors],
-    codes: Int[np.ndarray, "rows variables"],
-    sizes: Sequence[int],
+def pseudo_log_prob(
+    factors: Sequence[Factors], variables: Variables, codes: Int[np.ndarray, "rows variables"]
 ) -> Float[np.ndarray, " rows"]:
-    codes, places = distinct_rows(codes, sizes)
-    look_ups = max(batch.variables.size for batch in factors) * max(sizes)
+    incomplete = np.flatnonzero((codes == MISSING).any(axis=0))
+    if len(incomplete):
+        raise ValueError(
+            f"Column(s) {listed(variables.named(incomplete))} have missing values, and a pseudo-likelihood "
+            "conditions each cell on all the others. Use log_prob, which sums over missing cells, "
+            "or drop those rows with rows.dropna()."
+        )
+    sizes = variables.sizes
+    graph, (codes, places) = FactorGraph.of(jax.device_get(factors), sizes), distinct_rows(codes, sizes)
+    look_ups = np.count_nonzero(graph.strides) * max(sizes) + 1
+    if look_ups * len(codes) < _WORTH_COMPILING or len(graph.support.starts):
+        return _on_host(graph, codes)[places]
     length = 1 << int(np.clip(_LOOK_UPS // look_ups, 16, 4096)).bit_length()
     with jax.enable_x64(True):
-        factors = jax.device_put(factors)
+        # As a plain tuple the factors' variables are traced, so models of one shape share a program.
+        factors = jax.device_put(tuple(factors))
         chunks = [
-            kernel(factors, pad(codes[start : start + length], length))
+            pseudo_log_likelihood(factors, pad(codes[start : start + length], length), sizes)
             for start in range(0, len(codes), length)
         ]
-        return np.concatenate([np.empty(0), *chunks])[places]
+        return np.concatenate(chunks)[places]
+
+
+def _on_host(graph: FactorGraph, codes: Int[np.ndarray, "rows variables"]) -> Float[np.ndarray, " rows"]:
+    scores = np.zeros(len(codes))
+    for variable, size in enumerate(graph.sizes):
+        step = max(1, _LOOK_UPS // (size * len(graph.factors_of[variable]) + 1))
+        for first in range(0, len(codes), step):
+            chunk = codes[first : first + step]
+            for _, logits in conditioned(graph, Plan((variable,), 1, size), chunk.T):
+                own = np.take_along_axis(logits, chunk[None, :, variable], axis=0)[0]
+                scores[first : first + step] += own - np.nan_to_num(log_sum(logits), neginf=0.0)
+    return scores

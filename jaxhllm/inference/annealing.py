@@ -1,0 +1,127 @@
+"""Weighted Gibbs chains, by annealed importance sampling (Neal, 2001).
+
+Chains begin as exact draws from a simple distribution, and move to the model's in small steps. Their
+weights make up for what the steps leave undone, so separate modes get their true shares even where no
+chain can cross between them.
+"""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm.arrays import ragged, starts
+from jaxhllm.data.variables import MISSING
+from jaxhllm.inference.elimination import Table, eliminate, row_tables
+from jaxhllm.inference.gibbs import Chains, schedule, sweep
+from jaxhllm.inference.graph import FactorGraph, as_bits
+from jaxhllm.inference.planning import plan
+
+# Table look-ups per sweep over all chains, which sets their number.
+_LOOK_UPS = 2**22
+_FEWEST_CHAINS, _MOST_CHAINS = 128, 1024
+# The share of the simple distribution that is spread evenly, so that it misses no level.
+_EVEN_SHARE = 0.05
+
+
+class Sampler:
+    """A model's Gibbs sweep, always over the same number of chains so that it compiles once."""
+
+    def __init__(self, graph: FactorGraph, sweeps: int, rng: np.random.Generator) -> None:
+        self.graph, self.sweeps, self.rng = graph, sweeps, rng
+        self.schedule = jax.device_put(schedule(graph))
+        self.values = jax.device_put(np.asarray(graph.values, np.float32))
+        look_ups = sum(colours.starts.size * colours.levels for colours in self.schedule)
+        self.chains = (
+            1 << int(np.clip(_LOOK_UPS // (look_ups + 1), _FEWEST_CHAINS, _MOST_CHAINS)).bit_length() - 1
+        )
+
+    def runs(
+        self, codes: Int[np.ndarray, "rows variables"], fewest: int
+    ) -> Iterator[tuple[np.ndarray, "Run"]]:
+        """Annealed chains for some rows at a time, at least `fewest` for each, with those rows' places."""
+        step = min(self.chains // fewest, 1 << (len(codes) - 1).bit_length())
+        for first in range(0, len(codes), step):
+            rows = np.arange(first, min(first + step, len(codes)))
+            yield rows, Run(self, codes[np.resize(rows, step)], len(rows))
+
+
+class Run:
+    """Chains for each of a few rows, which keep their observed cells. Rows after `count` are padding."""
+
+    log_weights: Float[np.ndarray, "rows chains"]
+    """The mean of their exponentials estimates the sum of `exp(energy)` over a row's completions."""
+
+    def __init__(self, sampler: Sampler, codes: Int[np.ndarray, "padded variables"], count: int) -> None:
+        self.sampler, self._codes, self._count = sampler, codes, count
+        self._owners = np.repeat(np.arange(len(codes)), sampler.chains // len(codes))
+        self._free = jax.device_put((codes == MISSING)[self._owners].T)
+        # A short pilot finds the levels' rough frequencies, from which the way to the model is far shorter.
+        pilot = max(4, sampler.sweeps // 8)
+        self._anneal(np.zeros((sum(sampler.graph.sizes), len(codes))), pilot)
+        self._anneal(np.log(self._frequencies(pilot)), sampler.sweeps)
+
+    @property
+    def states(self) -> Int[np.ndarray, "variables rows chains"]:
+        return self._by_row(np.asarray(self._chains.states))
+
+    @property
+    def energy(self) -> Float[np.ndarray, "rows chains"]:
+        return self._by_row(self._first_energy + np.asarray(self._chains.energy))
+
+    def advance(self, power: float = 1.0) -> None:
+        """One sweep, on the model's distribution raised to `power`."""
+        sampler = self.sampler
+        uniforms = sampler.rng.random(self._free.shape, np.float32)
+        arguments = self._chains, self._free, self._base, np.float32(power), uniforms
+        # The same setting on every call, whatever the caller's, keeps to one compilation.
+        with jax.enable_x64(False):
+            self._chains = sweep(sampler.schedule, sampler.values, *arguments)
+
+    def _anneal(self, base: Float[np.ndarray, "all_levels padded"], steps: int) -> None:
+        graph = self.sampler.graph
+        states, log_normaliser = self._draw_from(base)
+        base = base[:, self._owners]
+        self._first_energy = graph.energy(states.T)
+        first_gap = self._first_energy - np.take_along_axis(base, states + self._first_levels, 0).sum(axis=0)
+        zeros = np.zeros(len(self._owners), np.float32)
+        self._base, self._chains = jax.device_put((base.astype(np.float32), Chains(states, zeros, zeros)))
+        gaps = np.zeros(len(zeros))
+        for step in range(1, steps + 1):
+            gaps += np.asarray(self._chains.energy) - np.asarray(self._chains.base_energy)
+            self.advance(step / steps)
+        self.log_weights = self._by_row(log_normaliser + first_gap + gaps / steps)
+
+    def _draw_from(self, base: Float[np.ndarray, "all_levels padded"]) -> tuple[np.ndarray, np.ndarray]:
+        """Exact draws of possible states in proportion to `exp(base)`, and the log of its sum over them."""
+        support = self.sampler.graph.support
+        found = plan(support, as_bits(range(len(support.sizes))))
+        if found is None:
+            raise ValueError(
+                "The impossible cells link too many columns for a possible state to be drawn. "
+                "Declare fewer of them, or merge columns that exclude each other into one."
+            )
+        own = np.split(base, self._first_levels[1:, 0])
+        tables = [Table((place,), own[variable]) for place, variable in enumerate(found.order)]
+        eliminated = eliminate([*row_tables(support, found, self._codes), *tables], found, trace=True)
+        states = np.empty(self._free.shape, np.int32)
+        states[list(found.order)] = eliminated.states(self._owners, self.sampler.rng.random(states.shape))
+        return states, eliminated.result[self._owners]
+
+    def _frequencies(self, sweeps: int) -> Float[np.ndarray, "all_levels padded"]:
+        sizes, rows = np.array(self.sampler.graph.sizes), len(self._codes)
+        counts = np.zeros(sizes.sum() * rows)
+        for _ in range(sweeps):
+            self.advance()
+            cells = (np.asarray(self._chains.states) + self._first_levels) * rows + self._owners
+            counts += np.bincount(cells.ravel(), minlength=len(counts))
+        shares = counts.reshape(-1, rows) * rows / (sweeps * len(self._owners))
+        return (1 - _EVEN_SHARE) * shares + _EVEN_SHARE / sizes[ragged(sizes)[0], None]
+
+    @property
+    def _first_levels(self) -> Int[np.ndarray, "variables 1"]:
+        return starts(np.array(self.sampler.graph.sizes))[:, None]
+
+    def _by_row(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(*values.shape[:-1], len(self._codes), -1)[..., : self._count, :]

@@ -1,0 +1,182 @@
+"""Estimates from annealed chains, with standard errors from the spread between independent chains."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm.arrays import starts
+from jaxhllm.inference.annealing import Run, Sampler
+from jaxhllm.inference.elimination import log_sum
+from jaxhllm.inference.exact import Codes
+
+_LARGEST_R_HAT = 1.1
+_SMALLEST_EFFECTIVE_SHARE = 0.1
+# Chains for each row: enough for a standard error, or only enough to compare them.
+_FOR_ERRORS, _FOR_STATES = 32, 8
+_LONGEST_GAP = 20
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """The worst signs seen in any row's chains. The defaults are the best possible."""
+
+    r_hat: float = 1.0
+    """The spread of a column or the energy over all chains, relative to its spread within one."""
+    effective_share: float = 1.0
+    """The effective number of chains under their weights, as a share of all."""
+
+    @property
+    def mixed(self) -> bool:
+        return self.r_hat <= _LARGEST_R_HAT and self.effective_share >= _SMALLEST_EFFECTIVE_SHARE
+
+    @classmethod
+    def worst(cls, checks: Iterable["Mixing"]) -> "Mixing":
+        checks = [cls(), *checks]
+        return cls(max(check.r_hat for check in checks), min(check.effective_share for check in checks))
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    values: np.ndarray
+    errors: np.ndarray | None = None
+    """Standard errors, where the values are numbers."""
+    mixing: Mixing | None = None
+    """None if the answer is exact."""
+
+
+def log_weights(sampler: Sampler, codes: Codes) -> Answer:
+    """For each row, the log of the sum of `exp(energy)` over its completions."""
+    values, errors, checks = np.zeros(len(codes)), np.zeros(len(codes)), []
+    for rows, run in sampler.runs(codes, _FOR_ERRORS):
+        values[rows], shares = _normalised(run)
+        errors[rows] = _error(shares - 1 / shares.shape[1])
+        checks.append(Mixing(effective_share=float(_effective_share(shares).min())))
+    return Answer(values, errors, Mixing.worst(checks))
+
+
+def marginals(sampler: Sampler, codes: Codes, keep: Sequence[int]) -> Answer:
+    """For each row, the joint distribution of the variables in `keep`."""
+    shape = [sampler.graph.sizes[variable] for variable in keep]
+    (values, errors), checks = np.zeros((2, len(codes), prod(shape))), []
+    for rows, run in sampler.runs(codes, _FOR_ERRORS):
+        watched = _watch(run, keep)
+        checks.append(watched.mixing)
+        for row, cells, shares in zip(rows, watched.cells.transpose(1, 2, 0), watched.shares, strict=True):
+            values[row], errors[row] = _frequencies(cells, shares, prod(shape))
+    return Answer(values, errors, Mixing.worst(checks))
+
+
+def entropies(sampler: Sampler, codes: Codes) -> Answer:
+    """For each row, the joint entropy of its missing cells: their log-partition less their mean energy."""
+    values, errors, checks = np.zeros(len(codes)), np.zeros(len(codes)), []
+    for rows, run in sampler.runs(codes, _FOR_ERRORS):
+        (logs, shares), watched = _normalised(run), _watch(run)
+        energy = (watched.shares * watched.energies).sum(axis=1)
+        values[rows] = logs - energy
+        errors[rows] = _error(
+            shares - 1 / shares.shape[1] - watched.shares * (watched.energies - energy[:, None])
+        )
+        checks += [watched.mixing, Mixing(effective_share=float(_effective_share(shares).min()))]
+    return Answer(values, errors, Mixing.worst(checks))
+
+
+def draws(sampler: Sampler, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> Answer:
+    """Each row, `repeats` times over, with its missing cells drawn."""
+    filled, first, checks = np.repeat(codes, repeats, axis=0), starts(repeats), []
+    for rows, run in sampler.runs(codes, _FOR_STATES):
+        watched = _watch(run)
+        checks.append(watched.mixing)
+        chains = watched.shares.shape[1]
+        for done in range(0, repeats[rows].max(), chains):
+            for _ in range(watched.gap):
+                run.advance()
+            states = run.states
+            for place, row in enumerate(rows):
+                # Chains that have mixed are alike, and picking by weight would only repeat some of them.
+                picked = np.arange(np.clip(repeats[row] - done, 0, chains))
+                if watched.r_hats[place] > _LARGEST_R_HAT:
+                    picked = sampler.rng.choice(chains, len(picked), p=watched.shares[place])
+                filled[first[row] + done + np.arange(len(picked))] = states[:, place, picked].T
+    return Answer(filled, None, Mixing.worst(checks))
+
+
+def modes(sampler: Sampler, codes: Codes) -> Answer:
+    """The best completion of each row that any chain reaches when it is cooled until it freezes."""
+    filled, checks = codes.copy(), []
+    for rows, run in sampler.runs(codes, _FOR_STATES):
+        checks.append(Mixing(effective_share=float(_effective_share(_normalised(run)[1]).min())))
+        for power in [*np.geomspace(1, 30, sampler.sweeps), *np.geomspace(30, 1e6, 10)]:
+            run.advance(power)
+        filled[rows] = run.states[:, np.arange(len(rows)), run.energy.argmax(axis=1)].T
+    return Answer(filled, None, Mixing.worst(checks))
+
+
+@dataclass(frozen=True, eq=False)
+class _Watched:
+    cells: Int[np.ndarray, "sweeps rows chains"]
+    energies: Float[np.ndarray, "rows chains"]
+    shares: Float[np.ndarray, "rows chains"]
+    r_hats: Float[np.ndarray, " rows"]
+    gap: int
+    """Sweeps after which a chain has about forgotten its state."""
+
+    @property
+    def mixing(self) -> Mixing:
+        return Mixing(float(self.r_hats.max()), float(_effective_share(self.shares).min()))
+
+
+def _watch(run: Run, keep: Sequence[int] = ()) -> _Watched:
+    """Run on, recording the cell of `keep` that each chain is in, and whether the chains look alike."""
+    sweeps, origin = run.sampler.sweeps, run.energy.mean(axis=1, keepdims=True)
+    sums, squares = np.zeros((2, len(run.states) + 1, *run.energy.shape))
+    cells = np.zeros((sweeps, *run.energy.shape), np.int64)
+    for sweep in range(sweeps):
+        run.advance()
+        states = run.states
+        for variable in keep:
+            cells[sweep] = cells[sweep] * run.sampler.graph.sizes[variable] + states[variable]
+        seen = np.concatenate([states, (run.energy - origin)[None]])
+        sums, squares = sums + seen, squares + seen**2
+    means = sums / sweeps
+    # The floor keeps rounding in a constant energy from looking like chains that differ.
+    within = (squares / sweeps - means**2).mean(axis=-1) + 1e-6
+    ratios = (means.var(axis=-1, ddof=1) / within).max(axis=0)
+    r_hats, shares = np.sqrt(1 + ratios), _normalised(run)[1]
+    # Uneven weights only add noise where the chains have mixed anyway.
+    shares[(r_hats <= _LARGEST_R_HAT) & (_effective_share(shares) < 0.5)] = 1 / shares.shape[1]
+    gap = int(np.clip(np.ceil(ratios.max() * sweeps), 1, _LONGEST_GAP))
+    return _Watched(cells, means[-1] + origin, shares, r_hats, gap)
+
+
+def _frequencies(
+    cells: Int[np.ndarray, "chains sweeps"], shares: Float[np.ndarray, " chains"], size: int
+) -> tuple[Float[np.ndarray, " size"], Float[np.ndarray, " size"]]:
+    """The weighted share of time in each cell, and its error, without a table for every chain."""
+    chains, sweeps = cells.shape
+    visits, counts = np.unique(np.arange(chains)[:, None] * size + cells, return_counts=True)
+    chain, cell = np.divmod(visits, size)
+    parts = shares[chain] * counts / sweeps
+    means, squares, products = (
+        np.bincount(cell, terms, size) for terms in (parts, parts**2, parts * shares[chain])
+    )
+    variances = np.maximum(0, squares - 2 * means * products + means**2 * (shares**2).sum())
+    # A cell that was never visited is not known to be empty: it could have had a visit or two.
+    return means, np.sqrt(variances * chains / (chains - 1) + (2 * (shares**2).sum() / sweeps) ** 2)
+
+
+def _normalised(run: Run) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, "rows chains"]]:
+    """The log of each row's mean weight, and each chain's share of the weight."""
+    totals = log_sum(run.log_weights.T)
+    return totals - np.log(run.log_weights.shape[1]), np.exp(run.log_weights - totals[:, None])
+
+
+def _effective_share(shares: Float[np.ndarray, "rows chains"]) -> Float[np.ndarray, " rows"]:
+    return 1 / (shares.shape[1] * (shares**2).sum(axis=1))
+
+
+def _error(influences: Float[np.ndarray, "rows chains"]) -> Float[np.ndarray, " rows"]:
+    chains = influences.shape[1]
+    return np.sqrt((influences**2).sum(axis=1) * chains / (chains - 1))

@@ -1,0 +1,146 @@
+"""One sweep of Gibbs sampling over many chains. Variables that share no factor are redrawn together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhllm.arrays import NOWHERE, AnyArray, ragged, starts, take
+from jaxhllm.inference.elimination import draw
+from jaxhllm.inference.graph import FactorGraph
+
+# A variable's factors are summed in tiles of this many before the slower scatter.
+_TILE = 4
+
+
+class Colours(eqx.Module):
+    """Variables with a like number of levels, by colour. An entry is a factor as one variable sees it."""
+
+    members: Int[AnyArray, "colours members"]
+    sizes: Int[AnyArray, "colours members"]
+    first_levels: Int[AnyArray, "colours members"]
+    """Where each member's levels begin in a list of the levels of all variables."""
+    owners: Int[AnyArray, "colours tiles"]
+    starts: Int[AnyArray, "colours entries tiles"]
+    variables: Int[AnyArray, "colours order entries tiles"]
+    """The owner comes first."""
+    strides: Int[AnyArray, "colours order entries tiles"]
+    levels: int = eqx.field(static=True)
+
+
+class Chains(NamedTuple):
+    states: Int[AnyArray, "variables chains"]
+    energy: Float[AnyArray, " chains"]
+    """The change in energy since the chains began."""
+    base_energy: Float[AnyArray, " chains"]
+
+
+def schedule(graph: FactorGraph) -> tuple[Colours, ...]:
+    """Colour the variables, apart for each size class so that a long column does not pad the others."""
+    classes = defaultdict(list)
+    for variable in sorted(range(len(graph.sizes)), key=lambda variable: -len(graph.factors_of[variable])):
+        if graph.sizes[variable] > 1:
+            classes[(graph.sizes[variable] - 1).bit_length()].append(variable)
+    # The first round finds how many colours are needed, and the second spreads the work evenly over them.
+    return tuple(
+        _tabulate(graph, _colour(graph, variables, len(_colour(graph, variables, 0))))
+        for _, variables in sorted(classes.items())
+    )
+
+
+@jax.jit
+def sweep(
+    schedule: Sequence[Colours],
+    values: Float[AnyArray, " cells"],
+    chains: Chains,
+    free: Bool[AnyArray, "variables chains"],
+    base: Float[AnyArray, "all_levels chains"],
+    power: Float[AnyArray, ""],
+    uniforms: Float[AnyArray, "variables chains"],
+) -> Chains:
+    """Redraw every free cell from `power * energy + max(0, 1 - power) * base`, for a power above zero."""
+    redraw = partial(_redraw, jnp.append(values, jnp.zeros(1, values.dtype)), free, base, power, uniforms)
+    for colours in schedule:
+        chains, _ = jax.lax.scan(redraw, chains, colours)
+    return chains
+
+
+def _redraw(
+    values: Array,
+    free: AnyArray,
+    base: AnyArray,
+    power: AnyArray,
+    uniforms: AnyArray,
+    chains: Chains,
+    colour: Colours,
+) -> tuple[Chains, None]:
+    levels = jnp.arange(colour.levels, dtype=jnp.int32)[:, None, None]
+    tiles = jnp.zeros((), values.dtype)
+    for entry in range(_TILE):
+        cells = colour.starts[entry][:, None]
+        for variables, strides in zip(colour.variables[1:, entry], colour.strides[1:, entry], strict=True):
+            cells = cells + take(chains.states, variables) * strides[:, None]
+        tiles = tiles + take(values, cells[None] + levels * colour.strides[0, entry][None, :, None])
+    energies = jnp.zeros((colour.levels, len(colour.members), len(chains.energy)), values.dtype)
+    energies = energies.at[:, colour.owners].add(tiles, mode="drop", indices_are_sorted=True)
+    bases = take(base, colour.first_levels[None] + levels[..., 0])
+
+    logits = power * energies + jnp.maximum(0, 1 - power) * bases
+    drawn = draw(
+        jnp.where(levels < colour.sizes[None, :, None], logits, -jnp.inf), take(uniforms, colour.members)
+    )
+    old = take(chains.states, colour.members)
+    new = jnp.where(take(free, colour.members) & (colour.sizes > 1)[:, None], drawn, old)
+
+    def change(table: Array) -> Array:
+        return (jnp.where(levels == new[None], table, 0) - jnp.where(levels == old[None], table, 0)).sum(
+            axis=(0, 1)
+        )
+
+    states = jnp.asarray(chains.states).at[colour.members].set(new, mode="drop")
+    return Chains(states, chains.energy + change(energies), chains.base_energy + change(bases)), None
+
+
+def _colour(graph: FactorGraph, variables: list[int], count: int) -> list[list[int]]:
+    """Give each variable the least loaded colour that none of its neighbours has."""
+    members: list[list[int]] = [[] for _ in range(count)]
+    barred, loads = [0] * count, [0] * count
+    for variable in variables:
+        allowed = [colour for colour, bits in enumerate(barred) if not bits >> variable & 1]
+        if not allowed:
+            allowed, members, barred, loads = [len(members)], [*members, []], [*barred, 0], [*loads, 0]
+        colour = min(allowed, key=loads.__getitem__)
+        members[colour].append(variable)
+        barred[colour] |= graph.neighbours[variable]
+        loads[colour] += len(graph.factors_of[variable]) + _TILE
+    return members
+
+
+def _tabulate(graph: FactorGraph, colours: list[list[int]]) -> Colours:
+    degrees = [np.array([len(graph.factors_of[variable]) for variable in colour]) for colour in colours]
+    tile_counts = [-(-degree // _TILE) for degree in degrees]
+    count, tiles, order = len(colours), max(1, *(int(n.sum()) for n in tile_counts)), graph.variables.shape[1]
+    members = np.full((count, max(map(len, colours))), NOWHERE, np.int32)
+    owners = np.full((count, tiles), NOWHERE, np.int32)
+    # Padding reads the zero that follows the values.
+    first_cells = np.full((count, _TILE, tiles), len(graph.values), np.int32)
+    variables, strides = np.zeros((2, count, order, _TILE, tiles), np.int32)
+    for index, (colour, degree, tile_count) in enumerate(zip(colours, degrees, tile_counts, strict=True)):
+        members[index, : len(colour)] = colour
+        owners[index, : tile_count.sum()] = ragged(tile_count)[0]
+        member, place = ragged(degree)
+        entry, tile = place % _TILE, starts(tile_count)[member] + place // _TILE
+        own = graph.select(np.concatenate([graph.factors_of[variable] for variable in colour]))
+        axes = np.argsort(own.variables != np.array(colour)[member, None], axis=1, kind="stable")
+        first_cells[index, entry, tile] = own.starts
+        variables[index, :, entry, tile] = np.take_along_axis(own.variables, axes, 1)
+        strides[index, :, entry, tile] = np.take_along_axis(own.strides, axes, 1)
+    all_sizes = np.array([*graph.sizes, 1], np.int32)
+    sizes, first_levels = take(all_sizes, members), take(starts(all_sizes).astype(np.int32), members)
+    return Colours(members, sizes, first_levels, owners, first_cells, variables, strides, int(sizes.max()))

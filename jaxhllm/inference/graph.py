@@ -1,0 +1,152 @@
+"""Factors of every kind as one flat array of log-potentials, with the index tables that read it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm.arrays import AnyArray, namespace, starts, take
+from jaxhllm.factors.tensors import AgreementFactors, Factors, TableFactors, potentials
+
+# Table look-ups per step on the host. Their results then stay in the cache.
+_LOOK_UPS = 2**17
+
+
+@dataclass(frozen=True, eq=False)
+class FactorGraph:
+    """A factor's value at a state is `values[start + sum(strides * state[variables])]`.
+
+    Only `values` may be traced. Unused axes, and those of constant variables, have the variable
+    `len(sizes)` and the stride zero.
+    """
+
+    sizes: tuple[int, ...]
+    variables: Int[np.ndarray, "factors order"]
+    strides: Int[np.ndarray, "factors order"]
+    starts: Int[np.ndarray, " factors"]
+    values: Float[AnyArray, " cells"]
+
+    @classmethod
+    def of(cls, factors: Sequence[Factors], sizes: tuple[int, ...]) -> "FactorGraph":
+        batches = [dense for batch in factors for dense in _as_tables(batch, np.array(sizes))]
+        count = sum(len(batch.variables) for batch in batches)
+        order = max((batch.variables.shape[1] for batch in batches), default=1)
+        variables, strides = np.full((count, order), len(sizes), np.int32), np.zeros((count, order), np.int32)
+        lengths, first = np.zeros(count, np.int64), 0
+        for batch in batches:
+            length, *shape = batch.tables.shape
+            rows, products = slice(first, first + length), np.cumprod([1, *shape[::-1]])[::-1]
+            variables[rows, : len(shape)], strides[rows, : len(shape)] = batch.variables, products[1:]
+            lengths[rows], first = products[0], first + length
+        unused = np.array([*sizes, 1])[variables] == 1
+        variables[unused], strides[unused] = len(sizes), 0
+
+        weights = [
+            batch.tables if isinstance(batch, TableFactors) else batch.weights
+            for batch in potentials(factors)
+        ]
+        xp = namespace(*weights)
+        dtype = np.float64 if xp is np else xp.result_type(float, *weights)
+        values = xp.concatenate([xp.zeros(0, dtype), *(xp.asarray(b.tables, dtype).ravel() for b in batches)])
+        return cls(sizes, variables, strides, starts(lengths).astype(np.int32), values)
+
+    @cached_property
+    def neighbours(self) -> list[int]:
+        """For each variable, the others that share a factor with it, as the bits of an integer."""
+        masks = [0] * (len(self.sizes) + 1)
+        for scope in self.variables.tolist():
+            mask = as_bits(scope)
+            for variable in scope:
+                masks[variable] |= mask
+        return [mask & ~as_bits([variable, len(self.sizes)]) for variable, mask in enumerate(masks[:-1])]
+
+    @cached_property
+    def factors_of(self) -> list[Int[np.ndarray, " degree"]]:
+        """For each variable, the factors that it is in."""
+        ends = np.cumsum(np.bincount(self.variables.ravel(), minlength=len(self.sizes) + 1))
+        return np.split(
+            np.argsort(self.variables, axis=None, kind="stable") // self.variables.shape[1], ends[:-1]
+        )[:-1]
+
+    @cached_property
+    def support(self) -> "FactorGraph":
+        """The graph that gives every possible state an energy of zero. It needs values on the host."""
+        impossible = np.isneginf(self.values)
+        kept = np.unique(np.searchsorted(self.starts, np.flatnonzero(impossible), side="right") - 1)
+        return replace(self.select(kept), values=np.where(impossible, -np.inf, 0.0))
+
+    def select(self, factors: Int[np.ndarray, " chosen"]) -> "FactorGraph":
+        return FactorGraph(
+            self.sizes, self.variables[factors], self.strides[factors], self.starts[factors], self.values
+        )
+
+    def reach(self, sources: int, within: int) -> int:
+        """The variables that paths from `sources` arrive at without leaving `within`. All are bit sets."""
+        reached = frontier = sources
+        while frontier and within & ~reached:
+            near = 0
+            for variable in from_bits(frontier):
+                near |= self.neighbours[variable]
+            frontier = near & within & ~reached
+            reached |= frontier
+        return reached
+
+    def energy(self, codes: Int[AnyArray, "rows variables"]) -> Any:
+        """For each row, the sum of the factors that have no missing cell in it."""
+        if namespace(self.values, codes) is not np:
+            return self._energy(codes.T)
+        energies, orders = (
+            np.zeros(len(codes)),
+            np.where(self.strides > 0, 1 + np.arange(self.strides.shape[1]), 1).max(axis=1),
+        )
+        columns = np.ascontiguousarray(codes.T, np.int32)
+        for order in np.unique(orders):
+            alike = self.select(np.flatnonzero(orders == order))
+            alike = replace(alike, variables=alike.variables[:, :order], strides=alike.strides[:, :order])
+            step = max(16, _LOOK_UPS // len(alike.starts))
+            for first in range(0, len(codes), step):
+                energies[first : first + step] += alike._energy(columns[:, first : first + step])
+        return energies
+
+    def _energy(self, columns: Int[AnyArray, "variables rows"]) -> Any:
+        steps = take(columns, self.variables.T) * self.strides.T[:, :, None]
+        values = take(self.values, self.starts[:, None] + steps.sum(axis=0, dtype=np.int32))
+        return namespace(values).where(steps.min(axis=0) >= 0, values, 0.0).sum(axis=0)
+
+
+def as_bits(variables: Sequence[int]) -> int:
+    """A set of variables as the bits of an integer, on which set operations are quick.
+
+    >>> list(from_bits(as_bits([3, 0]) | as_bits([70])))
+    [0, 3, 70]
+    """
+    bits = 0
+    for variable in variables:
+        bits |= 1 << variable
+    return bits
+
+
+def from_bits(bits: int) -> Iterator[int]:
+    while bits:
+        lowest = bits & -bits
+        yield lowest.bit_length() - 1
+        bits ^= lowest
+
+
+def _as_tables(batch: Factors, sizes: Int[np.ndarray, " variables"]) -> Iterator[TableFactors]:
+    if isinstance(batch, TableFactors):
+        yield batch
+    elif isinstance(batch, AgreementFactors):
+        # One many-levelled column must not enlarge the tables of all other terms.
+        longest = sizes[batch.variables].max(axis=1)
+        for length in np.unique(longest):
+            alike = np.flatnonzero(longest == length)
+            yield AgreementFactors(
+                batch.variables[alike], batch.weights[alike], batch.labels[:, :length]
+            ).dense()
+    else:
+        for index, variables in enumerate(np.asarray(batch.variables)):
+            yield TableFactors(variables[None], batch.table(index, sizes[variables].tolist())[None])

@@ -1,0 +1,176 @@
+"""Queries in users' names and labels: check and encode them, ask the engine, and label its answer."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from math import prod
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from jaxhllm.data.table import TableLike, as_frame
+from jaxhllm.data.variables import MISSING, Variables, listed, plain
+from jaxhllm.inference.approximate import Answer, Mixing
+from jaxhllm.inference.engine import Engine
+from jaxhllm.inference.exact import Codes, impossible
+from jaxhllm.inference.graph import FactorGraph, as_bits
+from jaxhllm.model.answers import Estimate, as_number, cells, decode, labelled, labels, like_rows
+
+# One column's name, or several.
+Columns = Hashable | Iterable[Hashable]
+# The levels of some columns, by name.
+Given = Mapping[Any, Any] | pd.Series | None
+
+MAX_MARGINAL_CELLS = 2**24
+
+
+def log_prob(engine: Engine, variables: Variables, rows: TableLike) -> Any:
+    frame = as_frame(rows)
+    codes = variables.encode(frame)
+    blank = (codes == MISSING).all(axis=1)
+    # A row with no observed cell is certain, which two separate estimates would only roughly say.
+    weights = engine.log_weights(np.where(blank[:, None], 0, codes))
+    total = engine.log_weights(_encode_given(engine, variables, None))
+    answer = Answer(np.where(blank, 0.0, weights.values - total.values))
+    if estimated := [part for part in (weights, total) if part.errors is not None and part.mixing]:
+        errors = np.sqrt(sum(np.square(part.errors) for part in estimated if part.errors is not None))
+        mixing = Mixing.worst(part.mixing for part in estimated if part.mixing)
+        answer = Answer(answer.values, np.where(blank | np.isneginf(answer.values), 0.0, errors), mixing)
+    return like_rows(labelled(pd.Series(answer.values, frame.index, name="log_prob"), answer), rows)
+
+
+def log_partition(engine: Engine, variables: Variables) -> Estimate:
+    return as_number(engine.log_weights(_encode_given(engine, variables, None)))
+
+
+def entropy(engine: Engine, variables: Variables, given: Given) -> Estimate:
+    return as_number(engine.entropies(_encode_given(engine, variables, given)))
+
+
+def marginal(engine: Engine, variables: Variables, columns: Columns, given: Given) -> pd.Series:
+    keep = kept_positions(variables, columns)
+    answer = engine.marginals(_encode_given(engine, variables, given), keep)
+    answer = replace(answer, errors=None if answer.errors is None else answer.errors[0])
+    return labelled(pd.Series(answer.values[0], cells(variables, keep), name="probability"), answer)
+
+
+def sample(engine: Engine, variables: Variables, count: int, given: Given) -> pd.DataFrame:
+    if not isinstance(count, Integral) or count < 0:
+        raise ValueError(f"Cannot draw {count!r} rows. Pass a whole number that is not negative.")
+    answer = engine.draws(_encode_given(engine, variables, given), int(count))
+    return labelled(decode(variables, answer.values), answer)
+
+
+def most_probable(engine: Engine, variables: Variables, given: Given) -> pd.Series:
+    answer = engine.modes(_encode_given(engine, variables, given))
+    state = [levels[code] for levels, code in zip(variables.levels, answer.values[0], strict=True)]
+    return labelled(pd.Series(state, pd.Index(variables.names), dtype=object, name="most_probable"), answer)
+
+
+def impute(engine: Engine, variables: Variables, rows: TableLike, *, draw: bool) -> Any:
+    frame = as_frame(rows)
+    codes = _encode_rows(engine, variables, frame)
+    answer = engine.draws(codes) if draw else engine.modes(codes)
+    filled = frame.copy()
+    for variable in np.flatnonzero((codes == MISSING).any(axis=0)).tolist():
+        name, column = variables.names[variable], labels(variables, variable).take(answer.values[:, variable])
+        filled[name] = _in_dtype_of(frame[name], column)
+    return like_rows(labelled(filled, answer), rows)
+
+
+def predict_proba(engine: Engine, variables: Variables, rows: TableLike, column: Hashable) -> pd.DataFrame:
+    target, frame = variables.position(column), as_frame(rows).copy(deep=False)
+    frame[column] = np.nan
+    answer = engine.marginals(_encode_rows(engine, variables, frame), [target])
+    return labelled(pd.DataFrame(answer.values, frame.index, labels(variables, target)), answer)
+
+
+def most_probable_levels(shares: pd.DataFrame, rows: TableLike) -> Any:
+    """Each row's likeliest level in an answer of `predict_proba`. Ties go to the first."""
+    best = pd.Series(shares.columns.take(shares.to_numpy().argmax(axis=1)), shares.index)
+    best.attrs = {key: value for key, value in shares.attrs.items() if key != "standard_error"}
+    return like_rows(best, rows)
+
+
+def independent(graph: FactorGraph, variables: Variables, a: Columns, b: Columns, given: Columns) -> bool:
+    known = as_bits(positions(variables, given))
+    left, right = (as_bits(positions(variables, side)) & ~known for side in (a, b))
+    varying = as_bits([variable for variable, size in enumerate(variables.sizes) if size > 1])
+    return not graph.reach(left & varying, varying & ~known) & right
+
+
+def positions(variables: Variables, columns: Any) -> list[int]:
+    """The places of one column or of several. A tuple is one name if a column has it."""
+    single = not pd.api.types.is_list_like(columns) or (
+        isinstance(columns, tuple) and columns in variables.names
+    )
+    found = [variables.position(name) for name in ([columns] if single else columns)]
+    # A set's order would depend on the hash seed.
+    return sorted(found) if isinstance(columns, set | frozenset) else found
+
+
+def kept_positions(variables: Variables, columns: Columns) -> list[int]:
+    """The places of the columns of one table: at least one, none twice, and not too many cells."""
+    keep = positions(variables, columns)
+    if not keep or len(set(keep)) < len(keep):
+        raise ValueError(
+            f"Got the columns [{listed(variables.named(keep))}]. Name at least one, and none twice."
+        )
+    size = prod(variables.sizes[variable] for variable in keep)
+    if size > MAX_MARGINAL_CELLS:
+        raise ValueError(
+            f"A table of {listed(variables.named(keep))} has {size:,} cells, and the limit is "
+            f"{MAX_MARGINAL_CELLS:,}. Ask for fewer columns, or draw rows with sample()."
+        )
+    return keep
+
+
+def _encode_given(engine: Engine, variables: Variables, given: Given) -> Int[np.ndarray, "1 variables"]:
+    codes = np.full((1, len(variables)), MISSING, np.int16)
+    if given is not None and not isinstance(given, Mapping | pd.Series):
+        raise ValueError(f"given={given!r} has no levels. Pass a dict such as {{'smoker': 'yes'}}.")
+    for name, label in () if given is None else given.items():
+        variable = variables.position(name)
+        if not isinstance(label, Hashable):
+            raise ValueError(f"given has {label!r} for column {name!r}. Give one level for each column.")
+        if pd.isna(label) is not True:  # pyright: ignore[reportCallIssue, reportArgumentType]
+            codes[0, variable] = variables.code(variable, label)
+    if impossible(engine.graph, codes)[0]:
+        if (codes == MISSING).all():
+            raise ValueError("The model's impossible cells rule out every state. Declare fewer of them.")
+        raise ValueError(
+            f"Cannot condition on {_observed(variables, codes[0])}: the model's impossible cells give it "
+            "probability zero. Change or leave out one of these levels."
+        )
+    return codes
+
+
+def _encode_rows(engine: Engine, variables: Variables, frame: pd.DataFrame) -> Codes:
+    codes = variables.encode(frame)
+    ruled_out = np.flatnonzero(impossible(engine.graph, codes))
+    if len(ruled_out):
+        raise ValueError(
+            f"Cannot condition on row(s) {listed(frame.index[ruled_out])}: the model's impossible cells give "
+            "them probability zero. Correct or drop those rows."
+        )
+    return codes
+
+
+def _observed(variables: Variables, codes: Int[np.ndarray, " variables"]) -> str:
+    return ", ".join(
+        f"{name!r} = {plain(levels[code])!r}"
+        for name, levels, code in zip(variables.names, variables.levels, codes, strict=True)
+        if code != MISSING
+    )
+
+
+def _in_dtype_of(original: Any, column: pd.Index) -> Any:
+    """A categorical column stays one, with its categories in their order."""
+    if not isinstance(original.dtype, pd.CategoricalDtype):
+        return column
+    categories = original.cat.categories
+    return pd.Categorical(
+        column, categories.append(column.unique().difference(categories, sort=False)), original.cat.ordered
+    )

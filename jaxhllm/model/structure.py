@@ -1,0 +1,63 @@
+"""Keep a model's structure static and its weights as the only leaves, and edit its tables."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxhllm.arrays import AnyArray
+from jaxhllm.factors.tensors import AgreementFactors, Factors, ImpossibleCells, TableFactors
+
+_WEIGHTS = ("tables", "weights")
+
+
+@jax.tree_util.register_pytree_node_class
+class FixedFactors(tuple[Factors, ...]):
+    """A tuple of factors whose only leaves are their weights.
+
+    Elimination needs the factors' variables while it is traced, and `grad` takes only floats. So the arrays
+    of integers travel in the pytree's definition, as shapes and bytes that `jit` can hash.
+    """
+
+    def tree_flatten(self) -> tuple[list[Any], Hashable]:
+        weights, structure = [], []
+        for batch in self:
+            parts = {field.name: getattr(batch, field.name) for field in fields(batch)}
+            weights += [part for name, part in parts.items() if name in _WEIGHTS]
+            indices = [
+                None if name in _WEIGHTS else (part.shape, np.asarray(part, np.int32).tobytes())
+                for name, part in parts.items()
+            ]
+            structure.append((type(batch), *indices))
+        return weights, tuple(structure)
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, weights: Sequence[Any]) -> "FixedFactors":
+        unused = iter(weights)
+
+        def part(index: tuple[tuple[int, ...], bytes] | None) -> Any:
+            return next(unused) if index is None else np.frombuffer(index[1], np.int32).reshape(index[0])
+
+        return cls(kind(*map(part, indices)) for kind, *indices in structure)
+
+
+def with_table(
+    factors: Sequence[Factors], term: Sequence[int], table: Float[AnyArray, " *levels"], *, add: bool
+) -> tuple[Factors, ...]:
+    """The factors with a table for `term`, beside those that it has or in their place."""
+    kept = list(factors) if add else [_without(batch, sorted(term)) for batch in factors]
+    table = table if jnp.issubdtype(table.dtype, jnp.floating) else table * 1.0
+    return *(batch for batch in kept if len(batch.variables)), TableFactors(np.array([term]), table[None])
+
+
+def _without(batch: Factors, term: list[int]) -> Factors:
+    if isinstance(batch, ImpossibleCells) or batch.variables.shape[1] != len(term):
+        return batch
+    others = np.flatnonzero((np.sort(batch.variables, axis=1) != term).any(axis=1))
+    if isinstance(batch, TableFactors):
+        return TableFactors(batch.variables[others], batch.tables[others])
+    return AgreementFactors(batch.variables[others], batch.weights[others], batch.labels)

@@ -1,0 +1,196 @@
+"""A model's queries on integer codes, as pure functions for the caller's `jit`, `vmap` and `grad`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxhllm.arrays import AnyArray
+from jaxhllm.data.variables import MISSING, Variables
+from jaxhllm.factors.tensors import Factors, constraints, potentials
+from jaxhllm.inference.elimination import Elimination, Table, eliminate, log_sum, maximum, row_tables
+from jaxhllm.inference.gibbs import Chains, schedule, sweep
+from jaxhllm.inference.graph import FactorGraph, as_bits
+from jaxhllm.inference.planning import MAX_CELLS, Plan, plan
+from jaxhllm.losses.kernels import pseudo_log_likelihood
+from jaxhllm.model.queries import Columns, kept_positions
+
+# One code for each variable, and -1 where it is unknown.
+Evidence = Int[AnyArray, " variables"] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Traceable:
+    """Queries that follow the dtype of the model's weights. A level's code is its place in `model.levels`.
+
+    All are exact, except `sample` with `sweeps`. Compiled code cannot raise, so a code that is out of range
+    or evidence that is impossible gives NaN, or states of -1. Evidence in a NumPy array is known while
+    tracing, and makes a wide model narrower; traced evidence does not.
+
+    >>> import jaxhllm as hllm
+    >>> model = hllm.fit(hllm.datasets.anes96()[["party", "vote"]], lam=0.05)
+    >>> shares = jax.jit(lambda model: model.traceable.marginal("vote"))(model)
+    >>> bool(np.allclose(shares, model.marginal("vote"), atol=1e-5))
+    True
+    """
+
+    variables: Variables
+    factors: Sequence[Factors]
+
+    def energy(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
+        """The log-probability of complete rows, up to a constant. It works at any size."""
+        return self._per_row(self._graph.energy, codes, 0)
+
+    def log_partition(self) -> Float[Array, ""]:
+        return self._log_weights(self._evidence(None))[0]
+
+    def log_prob(
+        self, codes: Int[AnyArray, "*rows variables"], *, incomplete: bool = False
+    ) -> Float[Array, "*rows"]:
+        """With `incomplete`, cells of -1 are summed over, at the cost of one elimination for each row."""
+        weights = self._per_row(self._log_weights, codes, MISSING) if incomplete else self.energy(codes)
+        return weights - self.log_partition()
+
+    def pseudo_log_prob(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
+        """The sum over variables of `log p(variable given all others)`. It works at any size."""
+        return self._per_row(
+            lambda rows: pseudo_log_likelihood(self.factors, rows, self.variables.sizes), codes, 0
+        )
+
+    def marginal(self, columns: Columns, given: Evidence = None) -> Float[Array, " *levels"]:
+        """The joint distribution of some columns, with one axis for each in the order asked."""
+        keep, codes = kept_positions(self.variables, columns), self._evidence(given)
+        logs = _eliminate(self._graph, codes, keep)[1].result[..., 0]
+        return jnp.where(self._possible(codes, logs), jax.nn.softmax(logs, axis=None), jnp.nan)
+
+    def marginals(self, given: Evidence = None) -> Float[Array, "variables levels"]:
+        """Every variable's own distribution, padded with zeros, for about the cost of one."""
+        codes, sizes = self._evidence(given), self.variables.sizes
+        found = _plan(self._graph, codes)
+        tables = row_tables(self._graph, found, codes)
+
+        def log_weight(fields: Array) -> Array:
+            own = [
+                Table((place,), fields[variable, : sizes[variable], None])
+                for place, variable in enumerate(found.order)
+            ]
+            return eliminate([*tables, *own], found).result[0]
+
+        total, shares = jax.value_and_grad(log_weight)(
+            jnp.zeros((len(sizes), max(sizes)), self._graph.values.dtype)
+        )
+        shares = jnp.where(codes.T == MISSING, shares, np.arange(max(sizes))[None] == codes.T)
+        return jnp.where(self._possible(codes, total), shares, jnp.nan)
+
+    def entropy(self, given: Evidence = None) -> Float[Array, ""]:
+        codes = self._evidence(given)
+        eliminated = _eliminate(self._graph, codes, trace=True)[1]
+        return jnp.where(self._possible(codes, eliminated.result), eliminated.entropy()[0], jnp.nan)
+
+    def most_probable(self, given: Evidence = None) -> Int[Array, " variables"]:
+        return self._states(self._graph, self._evidence(given), None, 1)[0]
+
+    def sample(
+        self, key: PRNGKeyArray, count: int, given: Evidence = None, *, sweeps: int | None = None
+    ) -> Int[Array, "count variables"]:
+        """Exact draws. With `sweeps`, at any size: the ends of Gibbs chains, half spent annealing."""
+        graph, codes = self._graph, self._evidence(given)
+        if sweeps is None:
+            return self._states(graph, codes, key, count)
+        first_key, key = jax.random.split(key)
+        dtype, colours = graph.values.dtype, schedule(graph)
+        support = FactorGraph.of(constraints(self.factors), graph.sizes)
+        states = self._states(
+            replace(support, values=jnp.asarray(support.values, dtype)), codes, first_key, count
+        ).T
+        values, free = jax.lax.stop_gradient(graph.values), (codes.T == MISSING) & (states >= 0)
+        base, zeros = jnp.zeros((sum(graph.sizes), 1), dtype), jnp.zeros(count, dtype)
+
+        def advance(step: Array, chains: Chains) -> Chains:
+            uniforms = jax.random.uniform(jax.random.fold_in(key, step), states.shape, dtype)
+            power = jnp.minimum(1, 2 * (step + 1) / sweeps).astype(dtype)
+            return sweep(colours, values, chains, free, base, power, uniforms)
+
+        return jax.lax.fori_loop(0, sweeps, advance, Chains(states, zeros, zeros)).states.T
+
+    @cached_property
+    def _graph(self) -> FactorGraph:
+        graph = FactorGraph.of(self.factors, self.variables.sizes)
+        dtype = jax.dtypes.canonicalize_dtype(
+            jnp.result_type(float, *jax.tree.leaves(potentials(self.factors)))
+        )
+        return replace(graph, values=jnp.asarray(graph.values, dtype))
+
+    def _log_weights(self, codes: Int[AnyArray, "rows variables"]) -> Float[Array, " rows"]:
+        found, eliminated = _eliminate(self._graph, codes)
+        return eliminated.result + self._graph.energy(_outside(found, codes))
+
+    def _states(self, graph: FactorGraph, codes: AnyArray, key: PRNGKeyArray | None, count: int) -> Array:
+        found, eliminated = _eliminate(
+            graph, codes, reduction=maximum if key is None else log_sum, trace=True
+        )
+        uniforms = (
+            None if key is None else jax.random.uniform(key, (len(found.order), count), graph.values.dtype)
+        )
+        states = jnp.repeat(jnp.asarray(codes.T, jnp.int32), count, axis=1)
+        drawn = eliminated.states(np.zeros(count, np.int32), uniforms).astype(jnp.int32)
+        return jnp.where(
+            self._possible(codes, eliminated.result), states.at[np.array(found.order)].set(drawn).T, MISSING
+        )
+
+    def _possible(self, codes: Int[AnyArray, "1 variables"], logs: Array) -> Array:
+        return self._in_range(codes, MISSING)[0] & (logs.max() + self._graph.energy(codes)[0] > -jnp.inf)
+
+    def _in_range(self, codes: Int[AnyArray, "rows variables"], lowest: int) -> Any:
+        return ((codes >= lowest) & (codes < np.array([self.variables.sizes]))).all(axis=1)
+
+    def _per_row(self, score: Any, codes: Int[AnyArray, "*rows variables"], lowest: int) -> Array:
+        rows = self._as_rows(codes)
+        return jnp.where(self._in_range(rows, lowest), score(rows), jnp.nan).reshape(codes.shape[:-1])
+
+    def _evidence(self, given: Evidence) -> Int[AnyArray, "1 variables"]:
+        if given is None:
+            return np.full((1, len(self.variables)), MISSING, np.int32)
+        if np.ndim(given) != 1:
+            raise ValueError("given must be an array with one code for each column. Use vmap for several.")
+        return self._as_rows(given)
+
+    def _as_rows(self, codes: Int[AnyArray, "*rows variables"]) -> Int[AnyArray, "rows variables"]:
+        if np.shape(codes)[-1:] != (len(self.variables),) or not jnp.issubdtype(
+            getattr(codes, "dtype", float), jnp.integer
+        ):
+            raise ValueError(
+                f"Expected an integer array with {len(self.variables)} codes on its last axis, but got a "
+                f"{type(codes).__name__} of shape {np.shape(codes)}. Make one with model.encode(rows)."
+            )
+        return codes.reshape(-1, len(self.variables)).astype(np.int32)
+
+
+def _plan(graph: FactorGraph, codes: Int[AnyArray, "rows variables"], keep: Sequence[int] = ()) -> Plan:
+    unknown = (codes == MISSING).any(axis=0) if isinstance(codes, np.ndarray) else np.ones(len(graph.sizes))
+    # An observed variable may stay free, and one must if all are observed.
+    free = as_bits([*np.flatnonzero(unknown).tolist(), *keep]) or 1
+    found = plan(graph, free, keep)
+    if found is None:
+        raise ValueError(
+            f"An exact answer needs tables of more than {MAX_CELLS:,} cells, because the columns are "
+            "too densely linked. Use pseudo_log_prob or sample(..., sweeps=200), or the model's own "
+            "methods outside jit."
+        )
+    return found
+
+
+def _eliminate(
+    graph: FactorGraph, codes: Int[AnyArray, "rows variables"], keep: Sequence[int] = (), **options: Any
+) -> tuple[Plan, Elimination]:
+    found = _plan(graph, codes, keep)
+    return found, eliminate(row_tables(graph, found, codes), found, **options)
+
+
+def _outside(found: Plan, codes: Int[AnyArray, "rows variables"]) -> Array:
+    return jnp.asarray(codes).at[:, np.array(found.order)].set(MISSING)
