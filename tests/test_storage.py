@@ -120,7 +120,7 @@ def test_a_fitted_model_comes_back(parameterization, tmp_path):
     write_model(tmp_path / "m", model.variables, model.factors, model.report)
     variables, factors, report = read_model(tmp_path / "m")
     assert (variables, report) == (model.variables, model.report)
-    assert_same((variables, factors, None), (variables, model.factors, None))
+    assert_same((variables, factors, None), (variables, tuple(model.factors), None))
 
 
 def test_device_arrays_keep_their_precision(tmp_path):
