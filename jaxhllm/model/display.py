@@ -1,13 +1,21 @@
 """A model as text and as a notebook table."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from html import escape
 
 from jaxhllm.data.variables import Variables
 from jaxhllm.model.report import Report
 
 _MOST_TERMS = 40
+_METHODS = {
+    "cv": "cross-validation",
+    "holdout": "held-out rows",
+    "validation": "a validation table",
+    "bic": "BIC",
+    "ebic": "extended BIC",
+}
+_MISSING = {"use": "were used", "level": "were used, with 'missing' as a level", "drop": "were dropped"}
 
 Strengths = Mapping[tuple[Hashable, ...], float]
 
@@ -54,8 +62,22 @@ def _parts(
         + (f" ({by_order})" if orders else ""),
         f"lam {report.lam:.4g}, {report.loss} loss, objective {report.objective:.6f}, "
         + (f"optimal over {report.proved}" if report.converged else "NOT CONVERGED"),
+        *_findings(report),
     ]
     strongest = sorted(strengths, key=lambda term: -round(strengths[term], 6))
     rows = [(term_label(term), f"{strengths[term]:.4f}") for term in strongest[:_MOST_TERMS]]
     hidden = len(strongest) - len(rows)
     return heading, rows, [f"... and {hidden} weaker terms; model.strengths has them all"] if hidden else []
+
+
+def _findings(report: Report) -> Iterator[str]:
+    """What a reader of the terms should also know about the fit."""
+    if tried := report.selection:
+        yield f"lam chosen from {len(tried.lams)} values by {_METHODS.get(tried.method, tried.method)}"
+    if report.incomplete:
+        yield f"{report.incomplete:,.10g} observations with missing cells {_MISSING[report.missing]}"
+    if report.deviance is not None and report.df is not None:
+        test = "" if report.p_value is None else f", p = {report.p_value:.3g}"
+        yield f"deviance {report.deviance:.4f} on {report.df} degrees of freedom{test}"
+    if report.maximum_exists is False:
+        yield "The likelihood has no maximum: some effects grow without bound"

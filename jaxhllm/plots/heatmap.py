@@ -1,0 +1,134 @@
+"""One term's table."""
+
+from collections.abc import Hashable, Sequence
+from itertools import product
+from math import ceil, prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxhllm.factors.components import components
+from jaxhllm.model.model import Model
+from jaxhllm.plots import canvas
+from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, LINE_HEIGHT
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+
+# In points.
+_CELL = np.array([50.0, 28.0])
+_SMALLEST_NUMBERED_CELL = np.array([30.0, 12.0])
+_LARGEST_TABLE = np.array([900.0, 700.0])
+_BESIDE_COLOUR_BAR = 0.8
+
+
+def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw a term's sum-to-zero table of log-potentials. Red cells are favoured, and blue ones avoided.
+
+    The first column of the term runs down and the second across. Further ones split the table into blocks,
+    across and down in turn. One column alone gives its main effect.
+
+    >>> import jaxhllm as hllm
+    >>> ax = term(hllm.fit(hllm.datasets.anes96(), lam=0.05), ("party", "vote"))
+    >>> ax.get_ylabel(), ax.get_xlabel()
+    ('party', 'vote')
+    """
+    variables = model.variables
+    several = isinstance(term, tuple | list) and term not in variables.names
+    names = list(term) if several else [term]  # pyright: ignore[reportArgumentType]
+    positions = [variables.position(name) for name in names]
+    table = _table(model, positions)
+    titles = [canvas.label(name) for name in names]
+    levels = [[canvas.label(level) for level in variables.levels[position]] for position in positions]
+    if table.ndim == 1:
+        table, titles, levels = table[:, None], [*titles, ""], [*levels, [""]]
+
+    down, across = list(range(3, table.ndim, 2)), list(range(2, table.ndim, 2))
+    grid = _with_gaps(table, down, across)
+    tops, sides = (_headings(titles, levels, axes) for axes in (across, down))
+    if ax is None:
+        widths = [canvas.text_sizes(texts)[:, 0].max() for texts in (levels[0], levels[1], tops, sides)]
+        block = max(table.shape[1] * _CELL[0], widths[2] + 8)
+        wanted = np.array([len(tops) * (block + _CELL[0]) - _CELL[0], max(len(grid), 4) * _CELL[1]])
+        margins = (widths[0] + widths[3] + 120, widths[1] * (widths[1] > 40) + 14 * len(across) + 60)
+        room = np.minimum(wanted, _LARGEST_TABLE)
+        ax = canvas.new_axes(*room + margins)
+    else:
+        room = canvas.size_of(ax) * (_BESIDE_COLOUR_BAR, 1)
+
+    limit = np.abs(table).max() or 1
+    image = ax.imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label="log-potential", aspect=25).outline.set_visible(False)
+    ax.spines[:].set_visible(False)
+    ax.grid(False)
+    ax.set_ylabel(titles[0], **AS_TEXT)
+    ax.set_xlabel(titles[1], **AS_TEXT)
+
+    rows, columns = table.shape[:2]
+    cell = room / grid.shape[::-1]
+    _ticks(ax.yaxis, _cell_places(rows, len(sides)), levels[0] * len(sides), cell[1])
+    _ticks(ax.xaxis, _cell_places(columns, len(tops)), levels[1] * len(tops), cell[0])
+    if across:
+        _ticks(
+            ax.secondary_xaxis("top").xaxis, _block_places(columns, len(tops)), tops, cell[0] * (columns + 1)
+        )
+    if down:
+        _ticks(
+            ax.secondary_yaxis("right").yaxis, _block_places(rows, len(sides)), sides, cell[1] * (rows + 1)
+        )
+    if (cell >= _SMALLEST_NUMBERED_CELL).all():
+        _write_numbers(ax, grid, limit)
+    return ax
+
+
+def _table(model: Model, positions: list[int]) -> Float[np.ndarray, " *levels"]:
+    """The sum-to-zero component, with its axes in the order asked for."""
+    for found, table in components(model.factors, model.variables.sizes):
+        if list(found) == sorted(positions):
+            return table.transpose([found.index(position) for position in positions])
+    raise ValueError(
+        f"{model.variables.named(positions)} is not a term of this model. Choose one from model.terms."
+    )
+
+
+def _with_gaps(
+    table: Float[np.ndarray, " *levels"], down: list[int], across: list[int]
+) -> Float[np.ndarray, "rows columns"]:
+    """The table laid flat, with an empty row and column between its blocks."""
+    padded = np.pad(table, [(0, 1), (0, 1)] + [(0, 0)] * (table.ndim - 2), constant_values=np.nan)
+    rows = prod(padded.shape[axis] for axis in [*down, 0])
+    return padded.transpose([*down, 0, *across, 1]).reshape(rows, -1)[:-1, :-1]
+
+
+def _headings(titles: list[str], levels: list[list[str]], axes: list[int]) -> list[str]:
+    lines = [[f"{titles[axis]} = {level}" for level in levels[axis]] for axis in axes]
+    return ["\n".join(heading) for heading in product(*lines)]
+
+
+def _cell_places(cells: int, blocks: int) -> Float[np.ndarray, " ticks"]:
+    return np.add.outer((cells + 1) * np.arange(blocks), np.arange(cells)).ravel()
+
+
+def _block_places(cells: int, blocks: int) -> Float[np.ndarray, " blocks"]:
+    return (cells + 1) * np.arange(blocks) + (cells - 1) / 2
+
+
+def _ticks(axis: "Axis", places: Float[np.ndarray, " ticks"], texts: list[str], room: float) -> None:
+    """Labels that are `room` points apart. They turn upright if too wide, and thin out if still too close."""
+    width, height = canvas.text_sizes(set(texts)).max(axis=0)
+    turned = axis.axis_name == "x" and width + 3 > room  # pyright: ignore[reportAttributeAccessIssue]
+    step = ceil(max(height, FONT_SIZE * LINE_HEIGHT) / room)
+    axis.set_ticks(places[::step], texts[::step], size=FONT_SIZE, rotation=90 * turned, **AS_TEXT)
+    axis.set_tick_params(length=0)
+    if axis.axes:
+        axis.axes.spines[:].set_visible(False)
+
+
+def _write_numbers(ax: "Axes", grid: Float[np.ndarray, "rows columns"], limit: float) -> None:
+    decimals = int(np.clip(1 - np.floor(np.log10(limit)) + (limit >= 1), 0, 4))
+    for row, column in np.argwhere(np.isfinite(grid)):
+        value = grid[row, column]
+        colour = "white" if abs(value) > 0.6 * limit else "black"
+        ax.text(column, row, f"{value:z.{decimals}f}", ha="center", va="center", size=FONT_SIZE - 1, c=colour)
