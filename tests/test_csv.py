@@ -211,6 +211,12 @@ def test_spellings_that_may_be_two_levels_are_refused(labels):
         labels("1.1", "1.10")
 
 
+def test_doubts_about_a_column_that_is_not_used_do_not_matter(read):
+    text = "a,comment\nx,?\ny,fine\n"
+    assert read(text, drop=["Comment"]).to_dict("list") == {"a": ["x", "y"]}
+    assert read(text, levels={"a": ["x", "y"]})["comment"].tolist() == ["?", "fine"]
+
+
 def test_decimal_marks(labels):
     assert labels("1.250", "2") == labels("1.250", "2", separator="\t") == [1.25, 2]
     assert labels('"1,2"', "1") == ["1,2", "1"]
@@ -233,6 +239,17 @@ def test_random_tables_come_back_from_any_dialect(read, seed):
     separator, decimal = [",.", ";,", ";.", "\t,", "\t."][seed % 5]
     text = table.to_csv(sep=separator, decimal=decimal, index=seed % 2 == 0, quoting=seed % 3)
     pd.testing.assert_frame_equal(read("A title\n" * (seed % 4) + text), table)
+
+
+@pytest.mark.parametrize(("last", "value"), [("", np.nan), ("NA", np.nan), ('"1,000.5"', 1000.5), ("2", 2)])
+def test_measurements(read, last, value):
+    numbers = np.arange(300) / 8
+    rows = "".join(f"{number},{'01' if n % 2 else ''}\n" for n, number in enumerate(numbers))
+    table = read(f"x,code\n{rows},\n{last},1\n")
+    np.testing.assert_array_equal(table["x"], [*numbers, value])
+    assert table["code"].value_counts().to_dict() == {"01": 150, "1": 1}
+    with pytest.raises(ValueError, match="header is absent"):
+        read("".join(f"{number},{number + 0.01}\n" for number in numbers))
 
 
 def test_written_text_stays_text_and_reads_back(read):

@@ -10,17 +10,18 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from jaxhllm.data.csv_labels import Column, interpret, is_number, unguarded
+from jaxhllm.data.csv_labels import Column, are_measurements, interpret, is_number, unguarded
 from jaxhllm.data.csv_layout import Layout, check_rows, find_layout
 from jaxhllm.data.spelling import tidy
-from jaxhllm.data.variables import listed
+from jaxhllm.data.variables import find_column, listed
 
 MAX_BYTES = 2 << 30
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -34,6 +35,7 @@ _ENOUGH_ROWS = 12
 def read_csv(
     file: str | os.PathLike,
     *,
+    drop: Collection[str] = (),
     na: Collection[str] | None = None,
     decimal: str | None = None,
     header: int | None = None,
@@ -42,9 +44,10 @@ def read_csv(
 ) -> pd.DataFrame:
     """Read a table as people and spreadsheets save it, or say what in it is ambiguous.
 
-    The options settle what a file leaves open. `na` lists the labels that mean a missing value, `decimal`
-    is "." or ",", and `header` is the line of the column names, counted from 1. With `levels=model.levels`,
-    a cell that spells one of a model's levels is that level.
+    The columns in `drop` are left out, whatever they hold. The other options settle what a file leaves open.
+    `na` lists the labels that mean a missing value, `decimal` is "." or ",", and `header` is the line
+    of the column names, counted from 1. With `levels=model.levels`, a cell that spells one of a model's
+    levels is that level.
 
     >>> from importlib.resources import files
     >>> read_csv(str(files("jaxhllm.datasets") / "anes96.csv")).shape
@@ -57,12 +60,15 @@ def read_csv(
     try:
         data = _read_text(Path(file).expanduser(), encoding)
         layout = find_layout(data, header)
-        columns = _named_columns(_without_empty_rows(_parse(data, layout)), layout)
+        cells = _parse(data, layout, plain_numbers=na is None and decimal != ",")
+        columns = _named_columns(_without_empty_rows(cells), layout)
         if header is None:
             _check_header(columns, layout)
             _check_ends(columns, layout)
+        names = [column.name for column in columns]
+        dropped = {find_column(name, names) for name in ([drop] if isinstance(drop, str) else drop)}
         values = interpret(
-            columns,
+            [column for column in columns if column.name not in dropped],
             separator=layout.separator,
             bare_na=_quotes_all_but_na(data, layout, columns),
             na=None if na is None else {na} if isinstance(na, str) else set(map(str, na)),
@@ -71,7 +77,7 @@ def read_csv(
         )
     except ValueError as error:
         raise ValueError(f"{os.fspath(file)}: {error}") from None
-    return pd.DataFrame({name: cells.array for name, cells in values.items()}, copy=False)
+    return pd.DataFrame({name: column.array for name, column in values.items()}, copy=False)
 
 
 def write_csv(table: pd.DataFrame, file: TextIO) -> None:
@@ -122,9 +128,12 @@ def _read_text(path: Path, encoding: str) -> bytes:
     return data
 
 
-def _parse(data: bytes, layout: Layout) -> list[Column]:
-    """Every cell as text. The C parser numbers the distinct texts without making a string of each cell."""
-    width = len(layout.names)
+def _parse(data: bytes, layout: Layout, *, plain_numbers: bool) -> list[Column]:
+    """Every column's cells. The C parser numbers distinct texts without making a string of each cell."""
+    width, rows = len(layout.names), [row.cells for row in layout.sample]
+    sampled = [set(cells) - {""} for cells in islice(zip_longest(*rows, fillvalue=""), width)]
+    # Measurements hardly repeat, so it is far faster to have pandas read them as numbers.
+    measured = {place for place, texts in enumerate(sampled) if plain_numbers and are_measurements(texts)}
     # An empty first row gives pandas the width, and stops it from taking codes such as 01 for numbers.
     first_row = layout.separator.join(['""'] * width).encode() + b"\n"
     try:
@@ -135,17 +144,25 @@ def _parse(data: bytes, layout: Layout) -> list[Column]:
             names=range(width),
             usecols=range(width),
             index_col=False,
-            dtype="category",
-            na_filter=False,
+            dtype={place: "float64" if place in measured else "category" for place in range(width)},
+            na_filter=bool(measured),
+            na_values=cast(Any, {place: [""] for place in measured}),
+            keep_default_na=False,
             skipinitialspace=True,
         )
-    except pd.errors.ParserError as error:
+    except ValueError as error:
+        if measured:
+            return _parse(data, layout, plain_numbers=False)
         check_rows(data, layout, quoted_separators=True)
         raise ValueError(f"It cannot be read ({error}). Look for an unclosed quotation mark.") from None
-    columns = [
-        Column(unguarded(name), column.cat.categories.tolist(), column.cat.codes.to_numpy()[1:])
-        for name, (_, column) in zip(layout.names, cells.items(), strict=True)
-    ]
+    columns = []
+    for place, name in enumerate(map(unguarded, layout.names)):
+        if place in measured:
+            numbers = cells[place].to_numpy()[1:]
+            columns.append(Column(name, ["0.5", ""], np.isnan(numbers).astype(np.int8), numbers))
+        else:
+            texts = cells[place].cat
+            columns.append(Column(name, texts.categories.tolist(), texts.codes.to_numpy()[1:]))
     check_rows(data, layout, quoted_separators=any(layout.separator in "".join(c.raw) for c in columns))
     return columns
 
@@ -156,7 +173,7 @@ def _without_empty_rows(columns: list[Column]) -> list[Column]:
         empty = empty[np.array([not text for text in column.texts])[column.codes[empty]]]
     if len(empty) == 0:
         return columns
-    return [Column(column.name, column.raw, np.delete(column.codes, empty)) for column in columns]
+    return [column.without(empty) for column in columns]
 
 
 def _named_columns(columns: list[Column], layout: Layout) -> list[Column]:
@@ -197,7 +214,7 @@ def _check_header(columns: list[Column], layout: Layout) -> None:
         return
     measured = [
         is_number(column.name)
-        and 2 * len(column.tally) > len(column.codes)
+        and (column.measurements is not None or 2 * len(column.tally) > len(column.codes))
         and all(map(is_number, column.tally))
         for column in columns
     ]

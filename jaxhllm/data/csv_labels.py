@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from jaxhllm.data.spelling import Lookup, folded, narrow, tidy
 
@@ -41,6 +41,15 @@ def is_number(text: str) -> bool:
     return any(pattern.fullmatch(text) for pattern in _NUMBERS.values())
 
 
+def are_measurements(texts: Collection[str]) -> bool:
+    """Whether these distinct texts are too many to be codes, and are all numbers with a decimal point."""
+    return (
+        len(texts) > _MOST_CODES
+        and all(map(_NUMBERS["."].fullmatch, texts))
+        and not all(map(_NUMBERS[","].fullmatch, texts))
+    )
+
+
 def unguarded(text: str) -> str:
     """The text without the apostrophe that stops a spreadsheet from running it as a formula."""
     return _GUARD.sub("", text)
@@ -53,6 +62,8 @@ class Column:
     name: str
     raw: list[str]
     codes: Int[np.ndarray, " rows"]
+    measurements: Float[np.ndarray, " rows"] | None = None
+    """The values, if pandas has read them as numbers. One of their texts then stands for them all."""
 
     @cached_property
     def texts(self) -> list[str]:
@@ -72,6 +83,10 @@ class Column:
 
     def cell(self, row: int) -> str:
         return self.texts[self.codes[row]]
+
+    def without(self, rows: Int[np.ndarray, " dropped"]) -> "Column":
+        measurements = None if self.measurements is None else np.delete(self.measurements, rows)
+        return Column(self.name, self.raw, np.delete(self.codes, rows), measurements)
 
 
 def interpret(
@@ -95,9 +110,15 @@ def interpret(
 
     values, names, known_levels = {}, Lookup(levels), list(levels.values())
     for column, found in zip(columns, readings, strict=True):
+        if column.measurements is not None:
+            values[column.name] = pd.Index(column.measurements)
+            continue
         place = names.find(column.name)
         known = set() if place is None else {level for level in known_levels[place] if isinstance(level, str)}
-        if found and known.isdisjoint(column.texts):
+        if levels and place is None and not found:
+            # The model ignores this column, so nothing in it is worth refusing.
+            meaning = {text: text for text in column.tally}
+        elif found and known.isdisjoint(column.texts):
             meaning = _choose_numbers(column, found, shown_marks, separator)
         else:
             if na is not None:

@@ -38,6 +38,8 @@ class Layout:
     """One for each cell of a row. Empty where the header gives none."""
     start: int
     """The offset of the first byte below the header."""
+    sample: list[Record]
+    """The first rows below the header."""
 
 
 def find_layout(data: bytes, header_line: int | None) -> Layout:
@@ -58,7 +60,7 @@ def find_layout(data: bytes, header_line: int | None) -> Layout:
     header, rows = sample[place], sample[place + 1 :]
     if not header_line:
         _refuse_spaces_as_separator(sample)
-    return Layout(separator, header, _names(header, rows), _offset(data, header.last_line + 1))
+    return Layout(separator, header, _names(header, rows), _offset(data, header.last_line + 1), rows)
 
 
 def check_rows(data: bytes, layout: Layout, *, quoted_separators: bool) -> None:
@@ -158,7 +160,9 @@ def _looks_like_data(record: Record, below: list[Record], width: int) -> bool:
 def _names(header: Record, rows: list[Record]) -> list[str]:
     names = [tidy(cell) for cell in header.cells]
     one_longer = [row for row in rows if len(row.cells) == len(names) + 1]
-    if len(one_longer) == len(rows) > 1 and any(row.cells[-1].strip() for row in rows):
+    if len({row.cells[0] for row in one_longer}) == len(rows) > 1 and any(
+        row.cells[-1].strip() for row in rows
+    ):
         # R's write.table gives the column of row names no cell in the header.
         return ["", *names]
     return names

@@ -16,10 +16,11 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from jaxhllm.data.spelling import Lookup
 from jaxhllm.data.table import MAX_LEVELS, CountsLike, TableLike, _split_counts, as_frame
-from jaxhllm.data.variables import Variables, factorize, listed, plain, sorted_labels
+from jaxhllm.data.variables import Variables, factorize, find_column, listed, plain, sorted_labels
 
 # A number of bins, or the cut points between them.
 Bins = int | Sequence[float]
+DEFAULT_BINS = 4
 # Unless it is named, a column of no more distinct numbers than this is left as it is.
 _MOST_UNBINNED = 15
 _LOWER_EDGE = re.compile(r"(-?[0-9.]+(?:e[+-][0-9]+)?) (?:to under .*|and over)")
@@ -29,7 +30,7 @@ def bin_columns(
     table: TableLike,
     columns: Any = None,
     *,
-    bins: Bins | Mapping[Hashable, Bins] = 4,
+    bins: Bins | Mapping[Hashable, Bins] = DEFAULT_BINS,
     counts: CountsLike = None,
     like: Any = None,
 ) -> pd.DataFrame:
@@ -53,12 +54,15 @@ def bin_columns(
                 frame[name] = _cut(_numbers(frame[name]), cuts)
         return frame
     variables, weights = _split_counts(frame, counts)
+    by_column = (
+        {find_column(name, frame.columns): bins[name] for name in bins} if isinstance(bins, Mapping) else {}
+    )
     if columns is None:
         continuous = (name for name, column in variables.items() if _is_continuous(column))
         columns = list(bins if isinstance(bins, Mapping) else continuous)
     for name in _chosen(columns, variables):
         values = _numbers(frame[name])
-        wanted = bins.get(name, 4) if isinstance(bins, Mapping) else bins
+        wanted = by_column.get(name, DEFAULT_BINS) if isinstance(bins, Mapping) else bins
         frame[name] = _cut(values, _choose_cuts(values, weights, wanted, name))
     return frame
 
@@ -108,9 +112,8 @@ def merge_rare(
 
 
 def _chosen(columns: Any, frame: pd.DataFrame) -> list[Hashable]:
-    known = Variables(tuple(frame.columns), ())
     names = columns if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
-    return list(dict.fromkeys(known.named(map(known.position, names))))
+    return list(dict.fromkeys(find_column(name, frame.columns) for name in names))
 
 
 def _levels(column: pd.Series) -> list[Hashable]:

@@ -100,6 +100,11 @@ class Variables:
         return [Lookup(levels) for levels in self.levels]
 
 
+def find_column(name: Hashable, columns: Sequence[Hashable] | pd.Index) -> Hashable:
+    """The column of this name, as `columns` spells it."""
+    return columns[Variables(tuple(columns), ()).position(name)]
+
+
 def factorize(column: Any, name: Hashable) -> tuple[Int[np.ndarray, " rows"], list[Hashable]]:
     """Each cell's place in the list of distinct labels (-1 where missing), and that list."""
     try:

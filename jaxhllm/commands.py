@@ -1,0 +1,174 @@
+"""What each command of the command line does."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import jaxhllm as hllm
+from jaxhllm import plots
+from jaxhllm.data.csv_file import read_csv, write_csv
+from jaxhllm.data.prepare import DEFAULT_BINS, Bins, bin_columns
+from jaxhllm.data.spelling import Lookup
+from jaxhllm.data.table import _split_counts
+from jaxhllm.data.variables import find_column, listed
+from jaxhllm.model.display import _parts, term_label
+from jaxhllm.model.model import Model
+from jaxhllm.model.storage import read_model, write_model
+from jaxhllm.plots.canvas import pyplot
+
+_COUNT_NAMES = ("count", "counts", "freq", "frequency", "n")
+_PICTURE_FORMATS = (".png", ".svg", ".pdf")
+
+
+def fit(options: Namespace) -> None:
+    if options.plot:
+        if Path(options.plot).suffix.lower() not in _PICTURE_FORMATS:
+            raise ValueError(f"--plot {options.plot} needs a name that ends in {listed(_PICTURE_FORMATS)}.")
+        pyplot().switch_backend("agg")
+    table = _read(options, drop=options.drop or ())
+    counts = _counts(options.counts, table)
+    bins = dict(_bins(request, table.columns) for request in options.bin or ())
+    table = bin_columns(table, bins=bins, counts=counts) if bins else table
+    chosen = {name: getattr(options, name) for name in ("lam", "goal", "loss", "max_order", "missing")}
+    model = hllm.fit(
+        table,
+        counts=counts,
+        seed=options.seed,
+        **{name: value for name, value in chosen.items() if value is not None},
+    )
+    # Files come first, so that a reader who closes the pipe does not lose them.
+    if options.save:
+        write_model(options.save, model.variables, model.factors, model.report)
+    if options.plot:
+        plots.graph(model)
+        pyplot().savefig(options.plot, dpi=150)
+    strengths = model.strengths
+    heading, *_ = _parts(model.variables, strengths, model.report)
+    print(*heading, *([" strength  term"] if strengths else []), sep="\n")
+    for term in sorted(strengths, key=lambda term: -round(strengths[term], 6)):
+        print(f"{strengths[term]:9.4f}  {term_label(term)}")
+
+
+def score(options: Namespace) -> None:
+    model = Model(*read_model(options.model))
+    table = _read(options, levels=model.levels)
+    rows, weights = _split_counts(table, _counts(options.counts, table))
+    if not weights.any():
+        raise ValueError(f"{options.data} has no observations to score.")
+    counted = weights > 0
+    rows = bin_columns(rows.loc[counted], like=model)
+    scores = model.pseudo_log_prob(rows) if options.pseudo else model.log_prob(rows)
+    _say_if_approximate(scores)
+    if options.output:
+        _write(_beside(table.loc[counted], scores), options.output)
+    if options.output != "-":
+        mean = np.average(scores, weights=weights[counted])
+        print(
+            f"{mean:.6f} mean {scores.name} over {weights.sum():.10g} observations"
+            + (" (approximate)" if scores.attrs.get("approximate") else "")
+        )
+
+
+def sample(options: Namespace) -> None:
+    model = Model(*read_model(options.model))
+    rows = model.sample(options.rows, seed=options.seed, given=_given(options.given or (), model))
+    _say_if_approximate(rows)
+    _write(rows, options.output)
+
+
+def query(options: Namespace) -> None:
+    if bool(options.columns) == options.most_probable:
+        raise ValueError("Either name the columns to tabulate, or pass --most-probable.")
+    model = Model(*read_model(options.model))
+    given = _given(options.given or (), model)
+    if options.most_probable:
+        answer = model.most_probable(given=given)
+        table = answer.to_frame().T
+    else:
+        answer = model.marginal(options.columns, given=given)
+        table = _beside(answer.index.to_frame(index=False), answer)
+    _say_if_approximate(answer)
+    _write(table, options.output)
+
+
+def _read(options: Namespace, **extra: Any) -> pd.DataFrame:
+    return read_csv(
+        options.data,
+        na=options.na,
+        decimal=options.decimal,
+        header=options.header,
+        encoding=options.encoding,
+        **extra,
+    )
+
+
+def _counts(name: str | None, table: pd.DataFrame) -> Hashable:
+    """The column of counts, or None. Taking a contingency table's cells for observations would be wrong."""
+    if name is not None:
+        return find_column(name, table.columns) if name else None
+    for column in table.select_dtypes("number"):
+        if str(column).lower() in _COUNT_NAMES and not table.drop(columns=column).duplicated().any():
+            raise ValueError(
+                f"Column {column!r} seems to hold counts. Pass --counts {column}, or --counts '' if not."
+            )
+    return None
+
+
+def _write(table: pd.DataFrame, file: str | None) -> None:
+    if file in (None, "-"):
+        write_csv(table, sys.stdout)
+    else:
+        with open(file, "w", encoding="utf-8", newline="") as stream:
+            write_csv(table, stream)
+
+
+def _beside(table: pd.DataFrame, answer: pd.Series) -> pd.DataFrame:
+    """The table with the answer and any standard errors as new columns, under names that it lacks."""
+    table = table.copy(deep=False)
+    for name, values in (
+        (answer.name, answer.to_numpy()),
+        ("standard_error", answer.attrs.get("standard_error")),
+    ):
+        while name in table.columns:
+            name = f"{name}_"
+        if values is not None:
+            table[name] = values
+    return table
+
+
+def _say_if_approximate(answer: pd.Series | pd.DataFrame) -> None:
+    if answer.attrs.get("approximate"):
+        print("jaxhllm: note: The model is too wide to be exact, so this is approximate.", file=sys.stderr)
+
+
+def _assignment(text: str, columns: Any) -> tuple[Hashable, str]:
+    """The two sides of COLUMN=VALUE, either of which may hold an equals sign of its own."""
+    lookup = Lookup(columns)
+    ends = (end for end in range(len(text), 0, -1) if text[end : end + 1] in ("=", ""))
+    name = next((text[:end] for end in ends if lookup.find(text[:end]) is not None), text.partition("=")[0])
+    return find_column(name, columns), text[len(name) + 1 :]
+
+
+def _bins(request: str, columns: Any) -> tuple[Hashable, Bins]:
+    name, wanted = _assignment(request, columns)
+    try:
+        if not wanted or wanted.isdigit():
+            return name, int(wanted or DEFAULT_BINS)
+        return name, [float(cut) for cut in wanted.rstrip(",").split(",")]
+    except ValueError:
+        raise ValueError(f"--bin {request} needs a number of bins, or cut points such as 35,55.") from None
+
+
+def _given(assignments: Iterable[str], model: Model) -> dict[Hashable, Any]:
+    given = {}
+    for text in assignments:
+        name, level = _assignment(text, model.variables.names)
+        if not level or given.setdefault(name, level) != level:
+            raise ValueError(f"--given needs exactly one level for column {name!r}, as in {name}=LEVEL.")
+    # A number stands for its bin.
+    return bin_columns(pd.DataFrame([given]), like=model).iloc[0].to_dict()
