@@ -10,7 +10,7 @@ from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.limits import all_cells
 from jaxhllm.hierarchical.problem import Problem
 
-_GROWTH = 4
+_GROWTH = 3
 _MOST_SPARE = 2**21
 # Padding to the usual number of params costs a path about as much as one more compilation would.
 _FEWEST_PARAMS, _USUAL_PARAMS, _MOST_PARAMS = 2**11, 2**14, 2**17
@@ -67,7 +67,7 @@ def _first_lengths(design: Design) -> dict[str, int]:
     pair_size = 1 if is_ising else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)
     # A membership costs the solver about as much as a param, so they share the budget.
     params = min(budget / (1 + 1 / pair_size), all_cells(design))
-    memberships = params / pair_size
+    memberships = min(max(params / pair_size, budget / 8), all_cells(design))
     counts = sum_of_products([1] * variables, max(design.max_order, 2))
     terms = min(max(memberships / 4, min(memberships, counts[2])), sum(counts[2:]))
     mains = len(design.layout([]).entries.source)
@@ -78,7 +78,7 @@ def _first_lengths(design: Design) -> dict[str, int]:
         "centring": params * (1 if design.options.parameterization == "full" else 4),
         "terms": terms,
         "memberships": memberships,
-        "slabs": params / 1024,
+        "slabs": params / 512,
         "depth": max(min(_FIRST_DEPTH, design.max_order), 2),
     }
     return {axis: max(int(length), 1) for axis, length in lengths.items()}

@@ -30,7 +30,7 @@ _FEWEST_NEW_CELLS = 2048
 _NEGLIGIBLE = 0.1
 # A rough fit has this many times the tolerance.
 _ROUGH = 10
-# EM needs only half its rounds after a fit whose lam was within this factor.
+# EM needs only half its rounds after a fit whose lam was within this factor, and half for a rough fit.
 _NEARBY = 2.5
 
 _FLOAT64 = np.dtype(float)
@@ -92,6 +92,18 @@ class Controller:
             ]
         return other
 
+    @property
+    def active(self) -> set[Term]:
+        """The terms that are active in any lane."""
+        return set().union(*(scan.active for scan in self.scans))
+
+    def freeze(self) -> None:
+        """From now on, search only the pairs and the terms that are active now."""
+        self.search = self.search.freeze(self.active)
+        self.scans = [
+            Scan(self.search, scan.problem, scan.params, scan.active, scan.dtype) for scan in self.scans
+        ]
+
     def fit(self, lams: Sequence[float], *, rough: bool = False) -> list[Optimum]:
         """The optimum of each lane at its lam, over all terms that the search tests."""
         if min(lams) > 0 and self.design.options.penalty != "ridge":
@@ -110,8 +122,9 @@ class Controller:
         tolerance, history = self._tolerance(lams), []
         if self.imputer:
             nearby = self._last_lam <= _NEARBY * max(lams)
-            for _ in range(self.imputer.rounds // (2 if nearby and rough else 1)):
-                history += rounds(_ROUGH * tolerance)
+            for count in range(self.imputer.rounds // (2 if nearby else 1) // (2 if rough else 1) or 1):
+                # The last lam's solution is as good a start for EM as one more solve would give.
+                history += rounds(_ROUGH * tolerance) if count or not nearby else []
                 self.scans = [
                     scan.on(self.imputer.redraw(scan.problem, scan.params)[0]) for scan in self.scans
                 ]
@@ -141,7 +154,7 @@ class Controller:
             settled, thorough = tolerance <= final, False
             if settled and not any(solution.converged for solution in history[-1]):
                 return history
-            kept, least = (working, _NEGLIGIBLE * final) if settled else (self._active(), None)
+            kept, least = (working, _NEGLIGIBLE * final) if settled else (self.active, None)
             entering = self._entering(lams, kept, least, thorough)
             if settled and not entering:
                 entering = self._entering(lams, kept, least, thorough := True)
@@ -166,12 +179,9 @@ class Controller:
                     moves[term] = max(move, moves.get(term, 0))
         return dict(sorted(moves.items(), key=lambda item: -item[1]))
 
-    def _active(self) -> set[Term]:
-        return set().union(*(scan.active for scan in self.scans))
-
     def _affordable(self, terms: list[Term]) -> list[Term]:
         """The first of these terms, as many as one round may add."""
-        budget = max(_FEWEST_NEW_CELLS, term_cells(self.design, self._active()).sum())
+        budget = max(_FEWEST_NEW_CELLS, term_cells(self.design, self.active).sum())
         return terms[: 1 + np.searchsorted(np.cumsum(term_cells(self.design, terms)), budget)]
 
     def _solve(self, working: Iterable[Term], lams: Sequence[float], tolerance: float) -> list[Solution]:

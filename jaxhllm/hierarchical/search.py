@@ -51,10 +51,12 @@ class Search:
     """The terms that are tested for one table."""
 
     design: Design
-    name: Literal["boundary", "extended", "global"]
+    name: Literal["boundary", "extended", "global", "frozen"]
     on_grid: bool
     complete_order: int
     """Every term up to this order is tested."""
+    frozen: frozenset[Term] | None = None
+    """If given, the only higher terms that are tested."""
 
     @classmethod
     def of(cls, design: Design) -> Self:
@@ -77,6 +79,9 @@ class Search:
             design, "extended", on_grid, min(top, 3 if on_grid or _within(design, 3, _AFFORDABLE) else 2)
         )
 
+    def freeze(self, terms: Set[Term]) -> "Search":
+        return Search(self.design, "frozen", self.on_grid, min(self.complete_order, 2), frozenset(terms))
+
     @property
     def proved(self) -> str:
         """Over which terms a converged fit is optimal, in words."""
@@ -85,6 +90,8 @@ class Search:
         complete = f"all terms up to order {self.complete_order}"
         if self.complete_order >= self.design.max_order:
             return complete
+        if self.frozen is not None:
+            return f"{complete}, and {sum(len(term) > 2 for term in self.frozen)} higher terms found at a larger lam"
         cap = "" if self.design.options.max_order is None else f" up to order {self.design.max_order}"
         if self.name == "boundary":
             return f"{complete}, and those{cap} whose sub-terms are all active"
@@ -95,6 +102,8 @@ class Search:
             return False
         if len(term) <= self.complete_order:
             return True
+        if self.frozen is not None:
+            return term in self.frozen
         return (all if self.name == "boundary" else any)(face in active for face in faces(term))
 
 
@@ -194,7 +203,11 @@ class Scan:
             else:
                 singles = [(variable,) for variable in range(len(design.columns))]
                 parents = {*singles, *all_terms(len(singles), complete_order - 1)}
-                parents.update(term for term in self.active if len(term) < design.max_order)
+                if self.search.frozen is None:
+                    parents.update(term for term in self.active if len(term) < design.max_order)
+                else:
+                    inactive = closure(self.search.frozen - self.active)
+                    parents.update(face for term in inactive for face in faces(term))
                 self._gradients[key] = extension_gradients(
                     self.problem, self.params, in_order(parents), self.dtype
                 )

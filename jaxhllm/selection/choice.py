@@ -7,6 +7,7 @@ from math import sqrt
 import numpy as np
 from jaxtyping import Float
 
+from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.controller import Controller
 from jaxhllm.hierarchical.path import first_lam
 from jaxhllm.model.report import Selection
@@ -18,8 +19,14 @@ _MOST_LAMS = 30
 _PATIENCE = 2
 _CRITERION_PATIENCE = 3
 _CLEARLY = 2.0
-# It also ends once the steps still to come can gain no more than this share of the score's standard error.
-_SMALL_GAIN = 0.1
+# It also ends when the next lam promises less than this share of the score's standard error.
+_SMALL_GAIN = 0.05
+# Rough nanoseconds in one step of the solver: for a weight; for a feature of a row, and for its product with
+# each other feature; and for a row of each feature of a higher-order monomial. They are the same everywhere,
+# so that the result does not depend on the machine.
+_WEIGHT_COST, _FEATURE_COST, _PAIR_COST, _MONOMIAL_COST = 500, 3, 0.01, 0.2
+# No more higher-order terms are sought once they cost this much a step, and this many times the pairs' cost.
+_AFFORDABLE_COST, _AFFORDABLE_RATIO = 6e6, 4
 DEBUG = False
 
 Counts = Float[np.ndarray, " distinct"]
@@ -85,22 +92,35 @@ def _walk(
             )
         if scores[-1] < scores[best]:
             best, start = step, lanes.branch([0])
-            # Gains that shrink with lam add up to a geometric series.
-            gains = -np.diff(scores[-3:])
-            left = gains[-1] * _LAM_STEP / (1 - _LAM_STEP)
-            if (
-                held_out
-                and step > 2
-                and gains[-1] < gains[0]
-                and left < _SMALL_GAIN * standard_error(losses[-1])
-            ):
+            if held_out and step > 2 and _next_gain(scores) < _SMALL_GAIN * standard_error(losses[-1]):
                 break
-        elif any(scan.active > lanes.design.forced for scan in lanes.scans):
+        elif lanes.active > lanes.design.forced:
             clearly = held_out and scores[-1] - scores[best] > _CLEARLY * standard_error(
                 losses[-1] - losses[best]
             )
             if clearly or step - best >= (_PATIENCE if held_out else _CRITERION_PATIENCE):
                 break
+        if lanes.search.frozen is None and _too_dear(lanes):
+            lanes.freeze()
     errors = tuple(standard_error(each - losses[best]) for each in losses)
     selection = Selection(method=method, lams=tuple(lams), scores=tuple(scores), errors=errors)
     return Choice(selection, lams[best], start.branch([0], [np.asarray(lanes.design.rows.counts)]))
+
+
+def _next_gain(scores: list[float]) -> float:
+    """The gain of one more step, if gains keep shrinking as they did. No end is in sight while they grow."""
+    before, last = -np.diff(scores[-3:])
+    return last**2 / before if last < before else np.inf
+
+
+def _too_dear(lanes: Controller) -> bool:
+    """Whether the higher-order terms have grown so many that the next lams would take minutes."""
+    design, basis = lanes.design, lanes.design.basis
+    layout = design.layout(in_order(lanes.active))
+    higher = layout.orders > 2
+    cost, rows = _WEIGHT_COST * layout.block_sizes[higher].sum(), len(lanes.scans[0].problem.rows.counts)
+    if design.uses_states:
+        return cost > max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * _FEATURE_COST * design.grid_work)
+    cost += _MONOMIAL_COST * rows * (higher * layout.orders)[layout.monomials.term].sum()
+    pairs = rows * basis.features * (_FEATURE_COST + _PAIR_COST * basis.width)
+    return cost > max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * pairs)
