@@ -1,6 +1,6 @@
 """What a fit did, and what it proved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class ConvergenceWarning(UserWarning):
@@ -18,6 +18,18 @@ class Selection:
     """In nats per observation. Lower is better."""
     errors: tuple[float, ...]
     """The standard error of each score's difference from the best one. Zero for "bic" and "ebic"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Covariance:
+    """The sampling covariance of an unpenalised fit's parameters, as `effects.Coding` numbers them.
+
+    Only pairs of parameters that share a column are kept, since no effect depends on any other pair.
+    """
+
+    values: tuple[float, ...]
+    undetermined: tuple[float, ...]
+    """The same entries of the projection onto the directions that the data leave open. Empty if none is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,3 +58,22 @@ class Report:
     missing: str = "use"
     """What was done with them: "use", "level", "drop" or "refuse"."""
     selection: Selection | None = None
+
+    # See docs/statistics.md. A figure is None where it has no meaning, or was not worked out.
+    log_likelihood: float | None = None
+    """The sum of `log p(row)` over the observations, without a multinomial coefficient."""
+    parameters: int | None = None
+    """How many free parameters the data can determine, not counting the normalising constant."""
+    aic: float | None = None
+    bic: float | None = None
+    deviance: float | None = None
+    """G², twice the log-likelihood ratio of the saturated model to this one."""
+    pearson: float | None = None
+    df: int | None = None
+    p_value: float | None = None
+    """Of the deviance, against a chi-squared distribution with `df` degrees of freedom."""
+    maximum_exists: bool | None = None
+    """For an unpenalised fit, whether finite weights maximise the likelihood."""
+    unseen: tuple[tuple[int, int], ...] = ()
+    """The column position and code of each level with no rows that an unpenalised fit left out."""
+    covariance: Covariance | None = field(default=None, repr=False)

@@ -1,0 +1,253 @@
+"""Both likelihoods as multinomial choices with an explicit design matrix, for their second derivatives.
+
+The exact likelihood is one choice among all states. The pseudo-likelihood has, for each row and column,
+a choice among that column's levels. SciPy is imported where it is used.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxhllm.factors.kronecker import along_axes
+from jaxhllm.factors.terms import Term
+from jaxhllm.model.effects import Coding
+from jaxhllm.statistics.sample import Sample, all_states, state_numbers
+
+MAX_PARAMETERS = 4096
+# Limits on the nonzero entries of the design matrix, and on the products in one information matrix.
+_MAX_ENTRIES, _MAX_PRODUCTS = 2**25, 2**36
+# A product in a sparse matrix costs about this many in a dense one.
+_SPARSE_COST = 100
+_CHUNK = 2**21
+
+# A sparse array of SciPy, with a row for each option and a column for each parameter.
+Features = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """Groups of options. Within a group, the log-probability of an option is linear in the parameters."""
+
+    parameters: Int[np.ndarray, " own"]
+    """The parameters that these options depend on."""
+    build_features: Callable[[], Features]
+    counts: Float[np.ndarray, "groups options"]
+    allowed: Bool[np.ndarray, "groups options"]
+
+    @property
+    def features(self) -> Features:
+        return self.build_features()
+
+    def energies(self, parameters: Float[np.ndarray, " parameters"]) -> Float[np.ndarray, "groups options"]:
+        return (self.features @ parameters[self.parameters]).reshape(self.counts.shape)
+
+    def changes(self, direction: Float[np.ndarray, " parameters"]) -> Float[np.ndarray, "groups options"]:
+        """How much a direction adds to each energy, beyond what it adds to an observed option's."""
+        energies = self.energies(direction)
+        return energies - np.take_along_axis(energies, self.counts.argmax(axis=1)[:, None], axis=1)
+
+    def log_probs(self, parameters: Float[np.ndarray, " parameters"]) -> Float[np.ndarray, "groups options"]:
+        energies = np.where(self.allowed, self.energies(parameters), -np.inf)
+        energies -= energies.max(axis=1, keepdims=True)
+        return energies - np.log(np.exp(energies).sum(axis=1, keepdims=True))
+
+    def fitted(self, parameters: Float[np.ndarray, " parameters"]) -> Float[np.ndarray, "groups options"]:
+        return self.counts.sum(axis=1, keepdims=True) * np.exp(self.log_probs(parameters))
+
+    def sums(self, weights: Float[np.ndarray, "groups options"]) -> Features:
+        """Each group's weighted sum of features."""
+        from scipy.sparse import csr_array
+
+        starts = np.arange(0, weights.size + 1, weights.shape[1])
+        return csr_array((weights.ravel(), np.arange(weights.size), starts)) @ self.features
+
+    def total(self, weights: Float[np.ndarray, "groups options"]) -> Float[np.ndarray, " own"]:
+        return self.features.T @ weights.ravel()
+
+    def scatter(self, weights: Float[np.ndarray, "groups options"]) -> Float[np.ndarray, "own own"]:
+        return gram(self.features, weights.ravel()) - gram(self.sums(weights), 1 / weights.sum(axis=1))
+
+    def only(self, allowed: Bool[np.ndarray, "groups options"]) -> Self:
+        return replace(self, allowed=allowed)
+
+
+@dataclass(frozen=True, eq=False)
+class States(Choices):
+    """The exact likelihood of full tables, by Kronecker products instead of the design matrix.
+
+    Read a first level as "any level". Each parameter is then one cell of the grid of states, and so is
+    the product of two. The cost hardly depends on the terms.
+    """
+
+    matrices: list[Float[np.ndarray, "1 levels levels"]]
+    """For each column, from the grid of parameters to the grid of energies."""
+    products: Int[np.ndarray, "own own"]
+    """The cell of the product of two parameters' features, or -1 where it is zero."""
+
+    def energies(self, parameters: Float[np.ndarray, " parameters"]) -> Float[np.ndarray, "groups options"]:
+        grid = np.zeros(self.counts.shape)
+        grid[0, self.products.diagonal()] = parameters
+        return along_axes(self.matrices, grid)
+
+    def total(self, weights: Float[np.ndarray, "groups options"]) -> Float[np.ndarray, " own"]:
+        return self._margins(weights)[self.products.diagonal()]
+
+    def scatter(self, weights: Float[np.ndarray, "groups options"]) -> Float[np.ndarray, "own own"]:
+        moments = self._margins(weights)[self.products]
+        return moments - np.outer(moments.diagonal(), moments.diagonal() / weights.sum())
+
+    def _margins(self, weights: Float[np.ndarray, "groups options"]) -> Float[np.ndarray, " cells+1"]:
+        return np.append(along_axes([matrix.swapaxes(1, 2) for matrix in self.matrices], weights), 0.0)
+
+    @classmethod
+    def of(cls, block: Choices, coding: Coding, sizes: Sequence[int]) -> Self:
+        levels = np.zeros((len(sizes), coding.count), np.int32)
+        for term, numbers in coding.numbers.items():
+            levels[np.ix_(term, np.array(coding.owned[term], np.int64))] = np.nonzero(numbers >= 0)
+        products, clash = np.zeros((coding.count,) * 2, np.int32), np.zeros((coding.count,) * 2, bool)
+        for own, size in zip(levels, sizes, strict=True):
+            products = products * size + np.maximum.outer(own, own)
+            clash |= np.outer(own > 0, own > 0) & (own[:, None] != own)
+        matrices = [np.maximum(np.eye(size), np.arange(size) == 0)[None] for size in sizes]
+        return cls(**vars(block), matrices=matrices, products=np.where(clash, -1, products))
+
+
+def choices(sample: Sample, coding: Coding, loss: str) -> list[Choices]:
+    """The likelihood of complete rows. Incomplete ones are left out."""
+    sizes, rows = sample.variables.sizes, np.arange(len(sample.counts))
+    if loss == "exact":
+        states, complete = all_states(sizes), sample.codes.min(axis=0) >= 0
+        counts = np.bincount(
+            state_numbers(sample.codes, sizes)[complete], sample.counts[complete], prod(sizes)
+        )
+        block = _among(sample, coding, list(coding.numbers), list(states[:, None]), counts[None])
+        return [block if coding.ising else States.of(block, coding, sizes)]
+    blocks = []
+    for column, terms in _terms_by_column(sample, coding).items():
+        codes = list(sample.codes[:, :, None])
+        codes[column] = np.arange(sizes[column])[None]
+        counts = np.zeros((len(rows), sizes[column]))
+        counts[rows, sample.codes[column]] = sample.counts
+        blocks.append(_among(sample, coding, terms, codes, counts))
+    return blocks
+
+
+def affordable(sample: Sample, coding: Coding, loss: str) -> bool:
+    """Whether the design matrix is small enough to be built and factorised."""
+    sizes = sample.variables.sizes
+    if coding.count > MAX_PARAMETERS or (loss == "exact" and prod(sizes) * len(sizes) > _MAX_ENTRIES):
+        return False
+    blocks = (
+        [(prod(sizes), list(coding.numbers))]
+        if loss == "exact"
+        else [(len(sample.counts) * sizes[i], terms) for i, terms in _terms_by_column(sample, coding).items()]
+    )
+    entries = products = 0.0
+    for options, terms in blocks:
+        nonzero = sum(np.mean(coding.numbers[term] >= 0) for term in terms)
+        entries += options * (1 + nonzero)
+        products += options * min(sum(len(coding.owned[t]) for t in terms) ** 2, _SPARSE_COST * nonzero**2)
+    return bool(entries <= _MAX_ENTRIES and products <= _MAX_PRODUCTS)
+
+
+def log_likelihood(blocks: Sequence[Choices], parameters: Float[np.ndarray, " parameters"]) -> float:
+    return sum(float(b.counts[b.counts > 0] @ b.log_probs(parameters)[b.counts > 0]) for b in blocks)
+
+
+def information(
+    blocks: Sequence[Choices], weights: Sequence[np.ndarray], count: int
+) -> Float[np.ndarray, "parameters parameters"]:
+    """The weighted scatter of features within groups. With fitted counts, this is Fisher's information."""
+    matrix = np.zeros((count, count))
+    for block, own in zip(blocks, weights, strict=True):
+        matrix[np.ix_(block.parameters, block.parameters)] += block.scatter(own.astype(float))
+    return matrix
+
+
+def gram(features: Features, weights: Float[np.ndarray, " rows"]) -> Float[np.ndarray, "own own"]:
+    """`features.T @ diag(weights) @ features`, by whichever of sparse and dense products is quicker."""
+    if not weights.all():
+        features, weights = features[weights > 0], weights[weights > 0]
+    rows, width = features.shape
+    if _SPARSE_COST * features.nnz**2 < (rows * width) ** 2:
+        return (features.T @ features.multiply(weights[:, None]).tocsr()).toarray()
+    matrix = np.zeros((width, width))
+    for chunk in chunks(rows, width):
+        dense = features[chunk].toarray()
+        dense *= np.sqrt(weights[chunk, None])
+        matrix += dense.T @ dense
+    return matrix
+
+
+def determined(
+    blocks: Sequence[Choices], count: int
+) -> tuple[Int[np.ndarray, " rank"], Float[np.ndarray, "parameters directions"]]:
+    """As many parameters as the allowed options determine, and the directions that change no probability."""
+    return split_rank(information(blocks, [block.allowed for block in blocks], count))
+
+
+def split_rank(
+    scatter: Float[np.ndarray, "parameters parameters"],
+) -> tuple[Int[np.ndarray, " rank"], Float[np.ndarray, "parameters directions"]]:
+    """Independent columns of a scatter matrix with unit weights, and a basis of its null space."""
+    from scipy.linalg import lapack, solve_triangular
+
+    tolerance = 1e-8 + 1e-11 * scatter.diagonal().max(initial=0)
+    if scatter.diagonal().max(initial=0) <= tolerance:
+        return np.zeros(0, np.int64), np.eye(len(scatter))
+    upper, pivots, rank, _ = lapack.dpstrf(scatter, tol=tolerance)  # pyright: ignore[reportAttributeAccessIssue]
+    free, rest = pivots[:rank] - 1, pivots[rank:] - 1
+    null = np.zeros((len(scatter), len(rest)))
+    null[free] = -solve_triangular(upper[:rank, :rank], upper[:rank, rank:])
+    null[rest, np.arange(len(rest))] = 1
+    return np.sort(free), null
+
+
+def _terms_by_column(sample: Sample, coding: Coding) -> dict[int, list[Term]]:
+    """For each column that varies, its main effect and its terms."""
+    terms = {column: [] for column, size in enumerate(sample.variables.sizes) if size > 1}
+    for term in coding.numbers:
+        for column in terms.keys() & term:
+            terms[column].append(term)
+    return terms
+
+
+def _among(
+    sample: Sample, coding: Coding, terms: list[Term], codes: list[np.ndarray], counts: np.ndarray
+) -> Choices:
+    own = np.array([number for term in terms for number in coding.owned[term]], np.int64)
+    allowed = np.broadcast_to(sample.possible(codes), counts.shape)
+    return Choices(own, cache(partial(features, coding, terms, codes, counts.shape)), counts, allowed)
+
+
+def features(coding: Coding, terms: list[Term], codes: list[np.ndarray], shape: tuple[int, ...]) -> Features:
+    """The design matrix of these terms. Each column's `codes` broadcast to `shape`: groups by options."""
+    from scipy.sparse import csr_array
+
+    own = [number for term in terms for number in coding.owned[term]]
+    places = np.full(coding.count + 1, -1, np.int32)
+    places[own] = np.arange(len(own))
+    columns, lengths = [], []
+    # Chunks run along the first axis that can be long, so options stay in order.
+    axis = int(shape[0] == 1)
+    for chunk in chunks(shape[axis], len(terms) * shape[1 - axis]):
+        index = (slice(None),) * axis + (chunk,)
+        part = [column[index] if column.shape[axis] > 1 else column for column in codes]
+        numbers = np.empty((len(terms), *np.broadcast_to(0, shape)[index].shape), np.int32)
+        for row, term in enumerate(terms):
+            numbers[row] = places[coding.numbers[term]][tuple(part[column] for column in term)]
+        numbers = np.ascontiguousarray(numbers.reshape(len(terms), -1).T)
+        columns.append(numbers[numbers >= 0])
+        lengths.append(np.count_nonzero(numbers >= 0, axis=1))
+    starts = np.concatenate([[0], *lengths]).cumsum().astype(np.int32)
+    return csr_array((np.ones(starts[-1]), np.concatenate(columns), starts), (prod(shape), len(own)))
+
+
+def chunks(rows: int, width: int) -> Iterator[slice]:
+    step = max(_CHUNK // max(width, 1), 1)
+    return (slice(start, start + step) for start in range(0, rows, step))

@@ -1,0 +1,245 @@
+"""Fit given terms by maximum likelihood, with the figures that a statistician reads."""
+
+import warnings
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxhllm.data.table import CountsLike, Dataset, TableLike
+from jaxhllm.factors.tensors import potentials, unpack_tables
+from jaxhllm.factors.terms import Term
+from jaxhllm.hierarchical.constraints import find_columns
+from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.limits import MAX_CELLS
+from jaxhllm.hierarchical.options import Options
+from jaxhllm.hierarchical.refit import fit_unpenalised
+from jaxhllm.messages import approximately
+from jaxhllm.model.effects import Coding
+from jaxhllm.model.goodness import goodness
+from jaxhllm.model.model import Model
+from jaxhllm.model.report import ConvergenceWarning, Report
+from jaxhllm.statistics import covariance
+from jaxhllm.statistics.choices import affordable, choices, determined
+from jaxhllm.statistics.existence import Face, find_face, zero_margin
+from jaxhllm.statistics.newton import MAX_STEPS, independence, log_likelihood, maximise, score
+from jaxhllm.statistics.sample import Sample, all_states, energies
+
+_SEARCH_OPTIONS = ("lam", "goal", "penalty", "max_order", "order_factor", "forced", "forbidden", "search")
+# With incomplete rows, a fitted count below this share of the smallest count is on its way to zero.
+_VANISHING = 1e-3
+
+Tables = dict[Term, np.ndarray]
+
+
+def fit_terms(
+    table: TableLike, terms: Iterable[Sequence[Hashable]], *, counts: CountsLike = None, **options: Any
+) -> Model:
+    """Fit these terms, their sub-terms and all main effects, with no penalty.
+
+    `terms=[]` is independence. The options are those of `fit` that do not concern the penalty or the search.
+    The report has the deviance, its degrees of freedom and p-value, AIC and BIC, and `model.effects()` has
+    standard errors. If the likelihood has no maximum, a warning says why, and the fit is the limiting one.
+
+    >>> report = fit_terms([[0, 0], [0, 1], [1, 0], [1, 1]], [], counts=[30, 10, 10, 30]).report
+    >>> round(report.deviance, 4), report.df, round(report.pearson, 4)
+    (20.9299, 1, 20.0)
+    """
+    for option in _SEARCH_OPTIONS:
+        if option in options:
+            raise ValueError(
+                f"fit_terms has no penalty or search: {option}= does not apply. Leave it out, or use fit."
+            )
+    if isinstance(terms, str) or not isinstance(terms, Iterable):
+        raise ValueError(f"terms={terms!r} must be a list of tuples of column names, such as [('a', 'b')].")
+    design = Design.read(table, counts, Options(**options))
+    return fit_columns(design, [tuple(sorted(find_columns(design.variables, term))) for term in terms])
+
+
+def fit_columns(design: Design, terms: Sequence[Term]) -> Model:
+    """`fit_terms` for a design. The terms count positions in the user's table, as `design.in_table` does."""
+    sample = Sample.of(design)
+    _check_size(sample, terms)
+    coding = Coding.of(sample.variables, terms, design.options.parameterization)
+    by_newton = sample.complete and affordable(sample, coding, design.loss_name)
+    tables, report, cause = (_by_newton if by_newton else _by_solver)(sample, coding)
+    report = replace(
+        report,
+        converged=report.converged and cause is None,
+        proved=report.proved if report.converged and cause is None else "no terms",
+        unseen=sample.unseen,
+        pseudo_count=design.pseudo_count if sample.unseen else 0.0,
+    )
+    _warn(report, cause)
+    return Model(design.variables, (*sample.factors(tables), *design.impossible), _with_p_value(report))
+
+
+def _check_size(sample: Sample, terms: Sequence[Term]) -> None:
+    """Count each term's cells with those of its sub-terms, without listing any."""
+    cells = sum(prod(sample.design.variables.sizes[column] + 1 for column in term) for term in set(terms))
+    if cells > MAX_CELLS:
+        raise ValueError(
+            f"The terms and their sub-terms have {approximately(cells)} cells, and the limit is "
+            f"{MAX_CELLS:,}. Use fewer or smaller terms."
+        )
+
+
+def _by_newton(sample: Sample, coding: Coding) -> tuple[Tables, Report, str | None]:
+    """The tables, the report, and why there is no maximum if there is none."""
+    design, loss, observations = sample.design, sample.design.loss_name, float(sample.counts.sum())
+    face = find_face(sample, coding, choices(sample, coding, loss))
+    start = independence(sample, coding) if face.start is None else face.start
+    ascent = maximise(face.blocks, start, face.free, max_steps=min(design.options.max_steps, MAX_STEPS))
+    fitted = [block.fitted(ascent.parameters) for block in face.blocks]
+    report = Report(
+        lam=0.0,
+        objective=-log_likelihood(face.blocks, ascent.parameters) / observations,
+        converged=ascent.converged,
+        optimality=float(np.linalg.norm(score(face.blocks, fitted, coding.count))) / observations,
+        steps=ascent.steps,
+        loss=loss,
+        parameterization=design.options.parameterization,
+        penalty=design.options.penalty,
+        solver="newton",
+        search="none",
+        proved="the given terms",
+        observations=observations,
+        pseudo_count=0.0,
+        incomplete=design.incomplete,
+        missing=design.options.missing,
+        maximum_exists=face.maximum_exists,
+    )
+    if ascent.converged:
+        report = replace(
+            report, covariance=covariance.of_complete_rows(face, coding, ascent.parameters, loss)
+        )
+    if loss == "exact":
+        (states,), counted = face.blocks, face.blocks[0].counts > 0
+        rank = len(face.free) if face.decided else None
+        figures = goodness(report.objective, sample.counts, parameters=rank, cells=int(states.allowed.sum()))
+        report = replace(report, **figures, pearson=_pearson(states.counts[counted], fitted[0][counted]))
+    cause = _cause(sample, coding, face) if face.exits else None
+    return coding.tables(face.limit(ascent.parameters)), report, cause
+
+
+def _by_solver(sample: Sample, coding: Coding) -> tuple[Tables, Report, str | None]:
+    """For incomplete rows and large models, with the library's first-order solvers."""
+    design, sizes = _without_unseen_levels(sample), sample.variables.sizes
+    varying = (design.find(sample.variables.named(term)) for term in coding.numbers if coding.owned[term])
+    model = fit_unpenalised(design, {term for term in varying if len(term) > 1})
+    tables = coding.tables(np.zeros(coding.count))
+    for term, table in unpack_tables(potentials(model.factors), sizes):
+        tables[term] = tables[term] + table
+
+    report, cause = model.report, _zero_margin_cause(sample, coding)
+    full_table = len(sample.counts) == prod(sizes) and sample.complete
+    report = replace(report, maximum_exists=False if cause else (full_table or None))
+    # Without a rank, the number of parameters is known only where nothing can be redundant.
+    parameters = None if cause or coding.ising or sample.impossible else coding.count
+    if design.loss_name == "exact" and sample.complete:
+        energy = energies(tables.items(), sample.codes)
+        log_probs = energy - np.average(energy, weights=sample.counts) - report.objective
+        figures = goodness(report.objective, sample.counts, parameters=parameters, cells=prod(sizes))
+        pearson = _pearson(sample.counts, report.observations * np.exp(log_probs))
+        return tables, replace(report, **figures, pearson=pearson), cause
+    if design.loss_name == "exact" and affordable(sample, coding, "exact"):
+        report, parameters = _with_observed_information(sample, coding, tables, report)
+        if report.maximum_exists is False:
+            cause = cause or "the fitted counts of some cells without complete rows tend to zero"
+    elif not cause and not sample.complete:
+        cause = _zero_margin_cause(sample, coding, gaps=False)
+    if design.loss_name == "exact":
+        report = replace(
+            report, **goodness(report.objective, sample.counts, parameters=parameters, cells=None)
+        )
+    return tables, report, cause
+
+
+def _with_observed_information(
+    sample: Sample, coding: Coding, tables: Tables, report: Report
+) -> tuple[Report, int]:
+    """With incomplete rows the loss is not convex, so existence is judged at the point that was reached."""
+    (states,) = choices(sample, coding, "exact")
+    energy = np.where(
+        states.allowed[0], energies(tables.items(), all_states(sample.variables.sizes)), -np.inf
+    )
+    shares = np.exp(energy - np.logaddexp.reduce(energy))
+    least = _VANISHING * min(sample.counts.min() / report.observations, 1 / len(shares))
+    rank = len(determined([states], coding.count)[0])
+    face = states.only(states.allowed & ((shares > least) | (states.counts > 0)))
+    rank_on_face = len(determined([face], coding.count)[0])
+    exists = report.maximum_exists is not False and rank_on_face == rank
+    if rank_on_face < rank:
+        states, rank = face, rank_on_face
+    found = covariance.of_incomplete_rows(sample, states, coding, shares) if report.converged else None
+    matrix, rank = found or (None, rank)
+    return replace(report, maximum_exists=exists, covariance=matrix), rank
+
+
+def _without_unseen_levels(sample: Sample) -> Design:
+    design, names, levels = sample.design, sample.variables.names, sample.variables.levels
+    if not sample.unseen:
+        return design
+    impossible = [{names[i]: levels[i][code] for i, code in cell.items()} for cell in sample.impossible]
+    return Design(
+        Dataset(sample.variables, sample.codes.T, sample.counts, design.incomplete),
+        replace(design.options, loss=design.loss_name, impossible=impossible),
+    )
+
+
+def _pearson(counts: Float[np.ndarray, " distinct"], fitted: Float[np.ndarray, " distinct"]) -> float:
+    """Each cell without observations adds its fitted count, so they need not be listed."""
+    return float(np.sum((counts - fitted) ** 2 / fitted) + max(counts.sum() - fitted.sum(), 0.0))
+
+
+def _with_p_value(report: Report) -> Report:
+    """The chi-squared limit needs a maximum, and is far off with less than one observation per cell."""
+    if not (report.converged and report.maximum_exists and report.df and report.parameters is not None):
+        return report
+    if report.observations < report.df + report.parameters + 1:
+        return report
+    from scipy.special import chdtrc
+
+    return replace(report, p_value=float(chdtrc(report.df, report.deviance)))
+
+
+def _zero_margin_cause(sample: Sample, coding: Coding, *, gaps: bool = True) -> str | None:
+    cell = zero_margin(sample, coding, gaps=gaps)
+    return None if cell is None else f"no row has {sample.describe(cell)}, which is a cell of a term"
+
+
+def _cause(sample: Sample, coding: Coding, face: Face) -> str:
+    if cause := _zero_margin_cause(sample, coding):
+        return cause
+    removed, sizes = face.exits[0][1], sample.variables.sizes
+    if sample.design.loss_name == "exact":
+        state = all_states(sizes)[:, removed[0].argmax()].tolist()
+        return (
+            f"the terms can drive the fitted counts of {removed[0].sum():,} empty cell(s) to zero, "
+            f"such as {sample.describe(dict(enumerate(state)))}"
+        )
+    varying = [name for name, size in zip(sample.variables.names, sizes, strict=True) if size > 1]
+    name = next(name for name, own in zip(varying, removed, strict=True) if own.any())
+    return f"in some rows the other columns rule out a level of {name!r} without error (separation)"
+
+
+def _warn(report: Report, cause: str | None) -> None:
+    if cause:
+        likelihood = "likelihood" if report.loss == "exact" else "pseudo-likelihood"
+        has = "has" if report.maximum_exists is False else "seems to have"
+        message = (
+            f"The {likelihood} {has} no maximum: {cause}. Some effects are infinite, and the fit is close to "
+            "their limit. Drop a term or a duplicated column, merge rare levels, declare cells that cannot "
+            "occur with impossible=[{column: level, ...}], or use fit with a positive lam."
+        )
+    elif report.converged:
+        return
+    else:
+        message = (
+            f"The fit did not converge (optimality {report.optimality:.1e}), and may have no maximum. "
+            "Raise max_steps, drop a term, or use fit with a positive lam."
+        )
+    warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -1,0 +1,73 @@
+"""Newton's method on the host. It needs no compiling, and reaches full precision in a few steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm.model.effects import Coding
+from jaxhllm.statistics.choices import Choices, information, log_likelihood
+from jaxhllm.statistics.sample import Sample
+
+MAX_STEPS = 100
+# Convergence is quadratic, so a step that changes no log-probability by this much leaves about its square.
+_SETTLED = 1e-5
+# A longer step could make fitted counts vanish, and the information with them.
+_LONGEST_CHANGE = 10.0
+_ROUNDING = 1e-13
+
+
+@dataclass(frozen=True, eq=False)
+class Ascent:
+    parameters: Float[np.ndarray, " parameters"]
+    converged: bool
+    """If so, the maximum exists: the last step gives positive counts with the observed margins."""
+    steps: int
+
+
+def independence(sample: Sample, coding: Coding) -> Float[np.ndarray, " parameters"]:
+    parameters = np.zeros(coding.count)
+    for column in range(len(sample.variables)):
+        counts = sample.margin((column,))
+        parameters[coding.owned[column,]] = np.log(counts[1:] / counts[0])
+    return parameters
+
+
+def score(
+    blocks: Sequence[Choices], fitted: Sequence[np.ndarray], count: int
+) -> Float[np.ndarray, " parameters"]:
+    """The gradient of the log-likelihood."""
+    gradient = np.zeros(count)
+    for block, own in zip(blocks, fitted, strict=True):
+        gradient[block.parameters] += block.total(block.counts - own)
+    return gradient
+
+
+def maximise(
+    blocks: Sequence[Choices],
+    start: Float[np.ndarray, " parameters"],
+    free: Int[np.ndarray, " rank"],
+    *,
+    max_steps: int = MAX_STEPS,
+    least_gain: float = -np.inf,
+) -> Ascent:
+    """Move the `free` parameters until the likelihood is greatest, or a step promises under `least_gain`."""
+    parameters, value, steps = start, log_likelihood(blocks, start), 0
+    while steps < max_steps:
+        steps += 1
+        fitted = [block.fitted(parameters) for block in blocks]
+        gradient, direction = score(blocks, fitted, len(start)), np.zeros(len(start))
+        curvature = information(blocks, fitted, len(start))[np.ix_(free, free)]
+        curvature[np.diag_indices(len(free))] += _ROUNDING * np.abs(curvature.diagonal()) + 1e-300
+        direction[free] = np.linalg.solve(curvature, gradient[free])
+        change = max((np.abs(b.changes(direction)[b.allowed]).max() for b in blocks), default=0.0)
+        if change < _SETTLED:
+            return Ascent(parameters + direction, True, steps)
+        if not gradient @ direction > least_gain:
+            break
+        length, before = min(1.0, _LONGEST_CHANGE / change), value
+        while (value := log_likelihood(blocks, parameters + length * direction)) < before * (1 + _ROUNDING):
+            length /= 2
+        parameters = parameters + length * direction
+    return Ascent(parameters, False, steps)

@@ -1,0 +1,143 @@
+"""Observed against fitted counts, cell by cell."""
+
+from collections.abc import Hashable, Sequence
+from math import prod
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jaxhllm.data.table import CountsLike, TableLike, read_table
+from jaxhllm.data.variables import MISSING, Variables, listed
+from jaxhllm.factors.tensors import potentials, unpack_tables
+from jaxhllm.hierarchical.constraints import find_columns
+from jaxhllm.messages import approximately
+from jaxhllm.model.effects import Coding, seen_levels
+from jaxhllm.model.model import Model
+from jaxhllm.statistics.choices import Choices, chunks, determined, features, information
+from jaxhllm.statistics.sample import all_states, energies, state_numbers
+
+MAX_CELLS = 2**20
+# A limiting fit leaves less than this probability on the cells that vanish.
+_VANISHED = 1e-21
+# A residual whose variance is below this share of its fitted count is fixed at zero by the terms.
+_NO_FREEDOM = 1e-8
+
+
+def residuals(
+    model: Model, table: TableLike, *, counts: CountsLike = None, margin: Sequence[Hashable] | None = None
+) -> pd.DataFrame:
+    """Observed and fitted counts with their residuals, for each cell of the table or of one margin.
+
+    `pearson` is `(observed - fitted) / sqrt(fitted)`, and the squares of `deviance` add up to the deviance.
+    `standardised` divides the difference by its standard error, so it is about standard normal if the model
+    holds. It is there only for an unpenalised exact fit to these same complete rows.
+
+    >>> from jaxhllm.statistics.fit_terms import fit_terms
+    >>> cells, counts = [[0, 0], [0, 1], [1, 0], [1, 1]], [30, 10, 10, 30]
+    >>> residuals(fit_terms(cells, [], counts=counts), cells, counts=counts).loc[0, 0].round(3).to_dict()
+    {'observed': 30.0, 'fitted': 20.0, 'pearson': 2.236, 'deviance': 2.08, 'standardised': 4.472}
+    """
+    report, variables = model.report, model.variables
+    columns = list(range(len(variables))) if margin is None else find_columns(variables, margin)
+    if not columns:
+        raise ValueError("margin is empty. Name at least one column, or leave it out.")
+    dataset = read_table(table, counts, variables, missing="drop" if report.missing == "drop" else "use")
+    codes, weights = dataset.codes[dataset.counts > 0].T, dataset.counts[dataset.counts > 0]
+    if gaps := [variables.names[column] for column in columns if codes[column].min() == MISSING]:
+        raise ValueError(
+            f"Column(s) {listed(gaps)} have missing values, so some rows lie in no cell. "
+            "Take a margin of other columns, or pass table.dropna()."
+        )
+    # Levels that the fit left out stay out, unless these rows have them.
+    seen, old_codes = seen_levels(variables, [(i, code) for i, code in report.unseen if code not in codes[i]])
+    shape = [seen.sizes[column] for column in columns]
+    if prod(shape) > MAX_CELLS:
+        raise ValueError(
+            f"The table has {approximately(prod(shape))} cells, and at most {MAX_CELLS:,} can be listed. "
+            "Name a few columns with margin=['a', 'b']."
+        )
+    codes = np.array([own.searchsorted(row) for own, row in zip(old_codes, codes, strict=True)])
+    observed, total = np.bincount(state_numbers(codes[columns], shape), weights, prod(shape)), weights.sum()
+
+    variances = None
+    if prod(seen.sizes) <= MAX_CELLS:
+        states = all_states(seen.sizes)
+        cells, shares = state_numbers(states[columns], shape), _shares(model, old_codes, states)
+        fitted = total * np.bincount(cells, shares, prod(shape))
+        if report.covariance and report.deviance is not None and not dataset.incomplete:
+            mean_loss = -np.average(
+                np.log(shares[state_numbers(codes, seen.sizes)] + 1e-300), weights=weights
+            )
+            if np.allclose([mean_loss, total], [report.objective, report.observations], rtol=1e-9):
+                variances = _variances(model, seen, states, total * shares, cells)
+    else:
+        fitted = total * _margin(model, old_codes, columns)
+
+    index = pd.MultiIndex.from_product([seen.levels[i] for i in columns], names=seen.named(columns))
+    return _as_frame(observed, fitted, variances, index.get_level_values(0) if len(columns) == 1 else index)
+
+
+def _shares(
+    model: Model, old_codes: Sequence[np.ndarray], states: Int[np.ndarray, "variables states"]
+) -> Float[np.ndarray, " states"]:
+    tables = unpack_tables(model.factors, model.variables.sizes)
+    energy = energies(
+        ((term, table[np.ix_(*(old_codes[i] for i in term))]) for term, table in tables), states
+    )
+    shares = np.exp(energy - np.logaddexp.reduce(energy))
+    return shares * (shares > _VANISHED) if model.report.maximum_exists is False else shares
+
+
+def _margin(model: Model, old_codes: Sequence[np.ndarray], columns: list[int]) -> Float[np.ndarray, " cells"]:
+    sizes = model.variables.sizes
+    shares = (
+        model.marginal(list(model.variables.named(columns))).to_numpy().reshape([sizes[i] for i in columns])
+    )
+    shares = shares[np.ix_(*(old_codes[column] for column in columns))].ravel()
+    return shares / shares.sum()
+
+
+def _variances(
+    model: Model,
+    seen: Variables,
+    states: Int[np.ndarray, "variables states"],
+    fitted: Float[np.ndarray, " states"],
+    cells: Int[np.ndarray, " states"],
+) -> Float[np.ndarray, " cells"]:
+    """The variance of observed less fitted counts: that of the counts, less what the fit takes up."""
+    from scipy.sparse import csr_array
+
+    terms = (term for term, _ in unpack_tables(potentials(model.factors), model.variables.sizes))
+    coding = Coding.of(seen, terms, model.report.parameterization)
+    design = features(coding, list(coding.numbers), list(states[:, None]), (1, len(fitted)))
+    block = Choices(np.arange(coding.count), lambda: design, fitted[None], fitted[None] > 0)
+    free = determined([block], coding.count)[0]
+    inverse = np.linalg.inv(information([block], [block.counts], coding.count)[np.ix_(free, free)])
+    sums, totals = csr_array((fitted, (cells, np.arange(len(cells))))) @ design, np.bincount(cells, fitted)
+    means, variances = (fitted @ design)[free] / fitted.sum(), totals * (1 - totals / fitted.sum())
+    for chunk in chunks(len(totals), coding.count):
+        centred = sums[chunk].toarray()[:, free] - totals[chunk, None] * means
+        variances[chunk] -= np.sum(centred @ inverse * centred, axis=1)
+    return variances
+
+
+def _as_frame(
+    observed: Float[np.ndarray, " cells"],
+    fitted: Float[np.ndarray, " cells"],
+    variances: Float[np.ndarray, " cells"] | None,
+    index: pd.Index,
+) -> pd.DataFrame:
+    difference = observed - fitted
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_ratios = np.where(observed > 0, observed * np.log(observed / fitted), 0.0)
+        columns = {
+            "observed": observed,
+            "fitted": fitted,
+            "pearson": np.where(difference == 0, 0.0, difference / np.sqrt(fitted)),
+            "deviance": np.sign(difference) * np.sqrt(2 * np.maximum(log_ratios - difference, 0)),
+        }
+        if variances is not None:
+            free = variances > _NO_FREEDOM * fitted
+            columns["standardised"] = np.where(free, difference / np.sqrt(variances), np.nan)
+    return pd.DataFrame(columns, index=index)
