@@ -234,7 +234,7 @@ def test_impossible_cells_give_quasi_independence(cells, df):
 def test_a_zero_margin_has_a_maximum_only_once_it_is_declared_impossible(loss):
     counts = np.random.default_rng(4).integers(5, 40, (3, 2, 2))
     counts[2, 1] = 0
-    limit = fit_without_maximum(table_of(counts), PAIRS, "no row has 'a' = 2, 'b' = 1", loss=loss)
+    limit = fit_without_maximum(table_of(counts), PAIRS, "no row has {'a': 2, 'b': 1}", loss=loss)
     declared = fit(table_of(counts), PAIRS, loss=loss, impossible=[{"a": 2, "b": 1}])
     assert declared.report.converged
     assert (limit.report.df, limit.report.objective) == pytest.approx(
@@ -293,6 +293,14 @@ def test_sparse_tables_match_the_facial_set(parameterization, few_unknowns, monk
     assert verdicts == {True, False}
 
 
+def test_the_face_is_found_without_a_design_matrix(monkeypatch):
+    monkeypatch.setattr(choices, "_MAX_PRODUCTS", 0)
+    table = table_of(np.reshape([0, 5, 5, 5, 5, 5, 5, 0], (2, 2, 2)))
+    model = fit_without_maximum(table, PAIRS, "2 empty cell")
+    assert (model.report.deviance, model.report.df) == pytest.approx((0, 0), abs=1e-9)
+    assert "standardised" not in residuals(model, table, counts="count")
+
+
 def test_existence_without_a_fit():
     def exists(counts):
         design = Design.read(table_of(np.reshape(counts, (2, 2, 2))), "count", Options())
@@ -337,7 +345,7 @@ def test_large_models_go_to_the_first_order_solver(monkeypatch):
     assert model.report.solver != "newton"
     assert figures(model) == pytest.approx(expected, rel=1e-5)
     emptied = SURVEY.assign(count=SURVEY["count"] * (SURVEY["a"] <= SURVEY["b"]))
-    assert fit_without_maximum(emptied, PAIRS, "no row has 'a' = 1, 'b' = 0").report.df is None
+    assert fit_without_maximum(emptied, PAIRS, "no row has {'a': 1, 'b': 0}").report.df is None
 
 
 def test_incomplete_rows_use_the_observed_data():

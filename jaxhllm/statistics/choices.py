@@ -108,7 +108,7 @@ class States(Choices):
     def of(cls, block: Choices, coding: Coding, sizes: Sequence[int]) -> Self:
         levels = np.zeros((len(sizes), coding.count), np.int32)
         for term, numbers in coding.numbers.items():
-            levels[np.ix_(term, np.array(coding.owned[term], np.int64))] = np.nonzero(numbers >= 0)
+            levels[list(term), coding.owned[term].start : coding.owned[term].stop] = np.nonzero(numbers >= 0)
         products, clash = np.zeros((coding.count,) * 2, np.int32), np.zeros((coding.count,) * 2, bool)
         for own, size in zip(levels, sizes, strict=True):
             products = products * size + np.maximum.outer(own, own)
@@ -128,7 +128,7 @@ def choices(sample: Sample, coding: Coding, loss: str) -> list[Choices]:
         block = _among(sample, coding, list(coding.numbers), list(states[:, None]), counts[None])
         return [block if coding.ising else States.of(block, coding, sizes)]
     blocks = []
-    for column, terms in _terms_by_column(sample, coding).items():
+    for column, terms in _terms_by_column(sizes, coding).items():
         codes = list(sample.codes[:, :, None])
         codes[column] = np.arange(sizes[column])[None]
         counts = np.zeros((len(rows), sizes[column]))
@@ -138,14 +138,20 @@ def choices(sample: Sample, coding: Coding, loss: str) -> list[Choices]:
 
 
 def affordable(sample: Sample, coding: Coding, loss: str) -> bool:
-    """Whether the design matrix is small enough to be built and factorised."""
+    """Whether the information matrix is small enough to be formed and factorised at every step."""
     sizes = sample.variables.sizes
     if coding.count > MAX_PARAMETERS or (loss == "exact" and prod(sizes) * len(sizes) > _MAX_ENTRIES):
         return False
+    by_kronecker = loss == "exact" and not coding.ising and sample.complete
+    return by_kronecker or features_fit(sizes, len(sample.counts), coding, loss)
+
+
+def features_fit(sizes: Sequence[int], rows: int, coding: Coding, loss: str) -> bool:
+    """Whether the design matrix is small enough to be built and multiplied by itself."""
     blocks = (
         [(prod(sizes), list(coding.numbers))]
         if loss == "exact"
-        else [(len(sample.counts) * sizes[i], terms) for i, terms in _terms_by_column(sample, coding).items()]
+        else [(rows * sizes[column], terms) for column, terms in _terms_by_column(sizes, coding).items()]
     )
     entries = products = 0.0
     for options, terms in blocks:
@@ -208,9 +214,9 @@ def split_rank(
     return np.sort(free), null
 
 
-def _terms_by_column(sample: Sample, coding: Coding) -> dict[int, list[Term]]:
+def _terms_by_column(sizes: Sequence[int], coding: Coding) -> dict[int, list[Term]]:
     """For each column that varies, its main effect and its terms."""
-    terms = {column: [] for column, size in enumerate(sample.variables.sizes) if size > 1}
+    terms = {column: [] for column, size in enumerate(sizes) if size > 1}
     for term in coding.numbers:
         for column in terms.keys() & term:
             terms[column].append(term)

@@ -22,6 +22,7 @@ from jaxhllm.statistics.choices import (
     affordable,
     choices,
     determined,
+    features_fit,
     information,
     split_rank,
 )
@@ -102,7 +103,8 @@ def find_face(sample: Sample, coding: Coding, blocks: list[Choices]) -> Face:
     if all(np.array_equal(own, block.allowed) for own, block in zip(kept, blocks, strict=True)):
         return face
     basis, guess = _flat_directions(face, kept), np.zeros(coding.count)
-    if basis.shape[1] > _FEW_UNKNOWNS:
+    small = features_fit(sample.variables.sizes, len(sample.counts), coding, sample.design.loss_name)
+    if basis.shape[1] > (_FEW_UNKNOWNS if small else 0):
         ones = [replace(block, counts=1.0 * (block.counts > 0)) for block in blocks]
         ascent = maximise(ones, guess, face.free, least_gain=1e-9)
         if ascent.converged:
@@ -114,7 +116,7 @@ def find_face(sample: Sample, coding: Coding, blocks: list[Choices]) -> Face:
         return face
     open_options = [block.allowed & ~own for block, own in zip(blocks, kept, strict=True)]
     direction = guess if _changes(blocks, open_options, guess).max() < -1 else None
-    if direction is None and basis.shape[1] <= _MAX_UNKNOWNS:
+    if direction is None and small and basis.shape[1] <= _MAX_UNKNOWNS:
         direction = _lower_most(blocks, open_options, basis)
     if direction is None:
         return replace(face, decided=False)

@@ -31,6 +31,8 @@ from jaxhllm.statistics.sample import Sample, all_states, energies
 _SEARCH_OPTIONS = ("lam", "goal", "penalty", "max_order", "order_factor", "forced", "forbidden", "search")
 # With incomplete rows, a fitted count below this share of the smallest count is on its way to zero.
 _VANISHING = 1e-3
+# A solver that runs towards a limit may not reach its tolerance. This near, the finite effects are settled.
+_NEAR_LIMIT = 1e-6
 
 Tables = dict[Term, np.ndarray]
 
@@ -174,7 +176,8 @@ def _with_observed_information(
     exists = report.maximum_exists is not False and rank_on_face == rank
     if rank_on_face < rank:
         states, rank = face, rank_on_face
-    found = covariance.of_incomplete_rows(sample, states, coding, shares) if report.converged else None
+    settled = report.converged or report.optimality < _NEAR_LIMIT
+    found = covariance.of_incomplete_rows(sample, states, coding, shares) if settled else None
     matrix, rank = found or (None, rank)
     return replace(report, maximum_exists=exists, covariance=matrix), rank
 

@@ -14,7 +14,7 @@ from jaxhllm.hierarchical.constraints import find_columns
 from jaxhllm.messages import approximately
 from jaxhllm.model.effects import Coding, seen_levels
 from jaxhllm.model.model import Model
-from jaxhllm.statistics.choices import Choices, chunks, determined, features, information
+from jaxhllm.statistics.choices import Choices, chunks, determined, features, features_fit, information
 from jaxhllm.statistics.sample import all_states, energies, state_numbers
 
 MAX_CELLS = 2**20
@@ -104,12 +104,14 @@ def _variances(
     states: Int[np.ndarray, "variables states"],
     fitted: Float[np.ndarray, " states"],
     cells: Int[np.ndarray, " states"],
-) -> Float[np.ndarray, " cells"]:
+) -> Float[np.ndarray, " cells"] | None:
     """The variance of observed less fitted counts: that of the counts, less what the fit takes up."""
     from scipy.sparse import csr_array
 
     terms = (term for term, _ in unpack_tables(potentials(model.factors), model.variables.sizes))
     coding = Coding.of(seen, terms, model.report.parameterization)
+    if not features_fit(seen.sizes, 0, coding, "exact"):
+        return None
     design = features(coding, list(coding.numbers), list(states[:, None]), (1, len(fitted)))
     block = Choices(np.arange(coding.count), lambda: design, fitted[None], fitted[None] > 0)
     free = determined([block], coding.count)[0]

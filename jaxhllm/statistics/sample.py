@@ -80,7 +80,7 @@ class Sample:
 
     def describe(self, cell: Cell) -> str:
         names, levels = self.variables.names, self.variables.levels
-        return ", ".join(f"{names[column]!r} = {levels[column][code]!r}" for column, code in cell.items())
+        return repr({names[column]: levels[column][code] for column, code in cell.items()})
 
     def factors(self, tables: Mapping[Term, np.ndarray]) -> tuple[TableFactors, ...]:
         """Tables over the levels with rows, widened to all levels.
