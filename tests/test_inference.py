@@ -254,6 +254,17 @@ def test_chains_that_cannot_cross_are_reported_and_weighted():
     assert rows[0].mean() == pytest.approx(0.8, abs=0.06)
 
 
+def test_two_far_modes_get_their_shares():
+    """A strongly coupled lattice is nearly all zeros or nearly all ones."""
+    sides = [(i, i + 1) for i in range(64) if i % 8 < 7] + [(i, i + 8) for i in range(56)]
+    fields = [((i,), np.array([0, 0.005])) for i in range(64)]
+    model = build((2,) * 64, fields + [(side, 1.5 * np.eye(2)) for side in sides])
+    for seed in range(2):
+        with pytest.warns(MixingWarning):
+            shares = model.marginal(27, method="approximate", seed=seed, sweeps=100)
+        assert abs(shares[1] - model.marginal(27)[1]) < 3 * shares.attrs["standard_error"][1] < 0.15
+
+
 def test_approximate_answers_depend_on_the_seed_alone():
     model, _ = random_model(0)
     first, again, other = (model.sample(50, seed=seed, method="approximate", sweeps=50) for seed in (1, 1, 2))

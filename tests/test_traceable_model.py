@@ -1,5 +1,7 @@
 """The model as a pytree under the caller's jit, vmap and grad."""
 
+from itertools import combinations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,8 @@ from test_inference import (
     random_model,
     random_tables,
 )
+
+from jaxhllm.inference.joint import merged
 
 MODEL, ENERGY = random_model(0)
 SIZES = (2, 3, 2)
@@ -68,7 +72,7 @@ def test_gradients_match_finite_differences_beside_impossible_cells(x64):
     direction = jax.tree.map(lambda weights: rng.normal(size=weights.shape), MODEL)
     slope = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, both(MODEL)[1], direction)))
     above, below = (both(jax.tree.map(lambda w, d: w + h * d, MODEL, direction))[0] for h in (1e-6, -1e-6))  # noqa: B023
-    assert slope == pytest.approx((above - below) / 2e-6, rel=1e-6)
+    assert float(slope) == pytest.approx(float(above - below) / 2e-6, rel=1e-6)
 
 
 def test_a_network_supplies_a_table_for_each_row(x64):
@@ -145,6 +149,21 @@ def test_known_evidence_narrows_a_wide_model():
     given = np.r_[-1, -1, np.ones(38, int)]
     shares = jax.jit(lambda model: model.traceable.marginal(0, given))(model)
     np.testing.assert_allclose(shares, model.marginal(0, dict.fromkeys(range(2, 40), 1)), rtol=1e-5)
+
+
+def test_a_dense_model_survives_masks_in_float32():
+    sizes = (2, 3, 1, 2, 2, 4, 2, 2)
+    tables = random_tables(sizes, [*combinations(range(8), 2), *combinations(range(8), 3)], 0, 0.2)
+    mask = np.array([[0, -1e9, 0], [-np.inf, 0, 0]])
+
+    def total(mask):
+        return build(sizes, tables).with_table((0, 1), mask, add=True).traceable.log_partition()
+
+    energy = energies(sizes, [*tables, ((0, 1), mask)])
+    value, slope = jax.jit(jax.value_and_grad(total))(mask)
+    assert float(value) == pytest.approx(np.logaddexp.reduce(energy, axis=None), abs=1e-5)
+    np.testing.assert_allclose(slope, margin(conditional(energy, [])[0], [0, 1]), atol=1e-6)
+    assert len(merged(build(sizes, tables)._graph()).starts) == 1
 
 
 def test_a_model_trains_inside_a_module():

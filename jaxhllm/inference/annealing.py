@@ -9,20 +9,56 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 
 from jaxhllm.arrays import ragged, starts
 from jaxhllm.data.variables import MISSING
-from jaxhllm.inference.elimination import Table, eliminate, row_tables
+from jaxhllm.inference.elimination import Table, eliminate, log_sum, row_tables
 from jaxhllm.inference.gibbs import Chains, schedule, sweep
 from jaxhllm.inference.graph import FactorGraph, as_bits
 from jaxhllm.inference.planning import plan
 
 # Table look-ups per sweep over all chains, which sets their number.
 _LOOK_UPS = 2**22
+# Drawing a variable takes as long as this many look-ups for each of its levels.
+_DRAW_LOOK_UPS = 32
 _FEWEST_CHAINS, _MOST_CHAINS = 128, 1024
 # The share of the simple distribution that is spread evenly, so that it misses no level.
 _EVEN_SHARE = 0.05
+# Annealing that leaves a smaller effective share of the chains is done again, more slowly.
+_ENOUGH_SHARE, _SLOWER = 0.25, 4
+# In the pilot, a variable is stuck if its chains' means vary by this share of its variance within a chain.
+_STUCK = 0.5
+
+
+class Spread:
+    """Running sums of some quantities, whose last axis is the chains."""
+
+    def __init__(self) -> None:
+        self._count, self._sums, self._squares = 0, np.zeros(()), np.zeros(())
+
+    def add(self, values: Real[np.ndarray, "... chains"]) -> None:
+        self._count, self._sums, self._squares = (
+            self._count + 1,
+            self._sums + values,
+            self._squares + values**2,
+        )
+
+    @property
+    def means(self) -> Float[np.ndarray, "... chains"]:
+        return self._sums / self._count
+
+    @property
+    def ratios(self) -> Float[np.ndarray, "..."]:
+        """The variance between the chains' means, over the variance within a chain."""
+        # The floor keeps rounding in a constant from looking like chains that differ.
+        within = (self._squares / self._count - self.means**2).mean(axis=-1) + 1e-6
+        return self.means.var(axis=-1, ddof=1) / within
+
+
+def effective_share(shares: Float[np.ndarray, "rows chains"]) -> Float[np.ndarray, " rows"]:
+    """The number of equally weighted chains that these are worth, over their number."""
+    return 1 / (shares.shape[1] * (shares**2).sum(axis=1))
 
 
 class Sampler:
@@ -33,9 +69,8 @@ class Sampler:
         self.schedule = jax.device_put(schedule(graph))
         self.values = jax.device_put(np.asarray(graph.values, np.float32))
         look_ups = sum(colours.starts.size * colours.levels for colours in self.schedule)
-        self.chains = (
-            1 << int(np.clip(_LOOK_UPS // (look_ups + 1), _FEWEST_CHAINS, _MOST_CHAINS)).bit_length() - 1
-        )
+        affordable = _LOOK_UPS // (look_ups + _DRAW_LOOK_UPS * sum(graph.sizes))
+        self.chains = 2 ** int(np.log2(np.clip(affordable, _FEWEST_CHAINS, _MOST_CHAINS)))
 
     def runs(
         self, codes: Int[np.ndarray, "rows variables"], fewest: int
@@ -58,9 +93,17 @@ class Run:
         self._owners = np.repeat(np.arange(len(codes)), sampler.chains // len(codes))
         self._free = jax.device_put((codes == MISSING)[self._owners].T)
         # A short pilot finds the levels' rough frequencies, from which the way to the model is far shorter.
-        pilot = max(4, sampler.sweeps // 8)
+        pilot = max(10, sampler.sweeps // 8)
         self._anneal(np.zeros((sum(sampler.graph.sizes), len(codes))), pilot)
-        self._anneal(np.log(self._frequencies(pilot)), sampler.sweeps)
+        base = np.log(self._frequencies(pilot))
+        self._anneal(base, sampler.sweeps)
+        if effective_share(self.shares).min() < _ENOUGH_SHARE:
+            self._anneal(base, _SLOWER * sampler.sweeps)
+
+    @property
+    def shares(self) -> Float[np.ndarray, "rows chains"]:
+        """Each chain's share of its row's weight."""
+        return np.exp(self.log_weights - log_sum(self.log_weights.T)[:, None])
 
     @property
     def states(self) -> Int[np.ndarray, "variables rows chains"]:
@@ -111,13 +154,18 @@ class Run:
 
     def _frequencies(self, sweeps: int) -> Float[np.ndarray, "all_levels padded"]:
         sizes, rows = np.array(self.sampler.graph.sizes), len(self._codes)
-        counts = np.zeros(sizes.sum() * rows)
+        counts, spread = np.zeros(sizes.sum() * rows), Spread()
         for _ in range(sweeps):
             self.advance()
             cells = (np.asarray(self._chains.states) + self._first_levels) * rows + self._owners
             counts += np.bincount(cells.ravel(), minlength=len(counts))
+            spread.add(np.asarray(self._chains.states).reshape(len(sizes), rows, -1))
         shares = counts.reshape(-1, rows) * rows / (sweeps * len(self._owners))
-        return (1 - _EVEN_SHARE) * shares + _EVEN_SHARE / sizes[ragged(sizes)[0], None]
+        # A stuck variable's frequency is the chance split of the chains between modes. Summed over many
+        # such variables, that small error would send every chain to one mode.
+        variable = ragged(sizes)[0]
+        even = np.where(spread.ratios > _STUCK, 1, _EVEN_SHARE)[variable]
+        return (1 - even) * shares + even / sizes[variable, None]
 
     @property
     def _first_levels(self) -> Int[np.ndarray, "variables 1"]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm.arrays import starts
-from jaxhllm.inference.annealing import Run, Sampler
+from jaxhllm.inference.annealing import Run, Sampler, Spread, effective_share
 from jaxhllm.inference.elimination import log_sum
 from jaxhllm.inference.exact import Codes
 
@@ -53,7 +53,7 @@ def log_weights(sampler: Sampler, codes: Codes) -> Answer:
     for rows, run in sampler.runs(codes, _FOR_ERRORS):
         values[rows], shares = _normalised(run)
         errors[rows] = _error(shares - 1 / shares.shape[1])
-        checks.append(Mixing(effective_share=float(_effective_share(shares).min())))
+        checks.append(Mixing(effective_share=float(effective_share(shares).min())))
     return Answer(values, errors, Mixing.worst(checks))
 
 
@@ -79,7 +79,7 @@ def entropies(sampler: Sampler, codes: Codes) -> Answer:
         errors[rows] = _error(
             shares - 1 / shares.shape[1] - watched.shares * (watched.energies - energy[:, None])
         )
-        checks += [watched.mixing, Mixing(effective_share=float(_effective_share(shares).min()))]
+        checks += [watched.mixing, Mixing(effective_share=float(effective_share(shares).min()))]
     return Answer(values, errors, Mixing.worst(checks))
 
 
@@ -96,7 +96,7 @@ def draws(sampler: Sampler, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> 
             states = run.states
             for place, row in enumerate(rows):
                 # Chains that have mixed are alike, and picking by weight would only repeat some of them.
-                picked = np.arange(np.clip(repeats[row] - done, 0, chains))
+                picked = np.arange(min(int(repeats[row]) - done, chains))
                 if watched.r_hats[place] > _LARGEST_R_HAT:
                     picked = sampler.rng.choice(chains, len(picked), p=watched.shares[place])
                 filled[first[row] + done + np.arange(len(picked))] = states[:, place, picked].T
@@ -107,7 +107,7 @@ def modes(sampler: Sampler, codes: Codes) -> Answer:
     """The best completion of each row that any chain reaches when it is cooled until it freezes."""
     filled, checks = codes.copy(), []
     for rows, run in sampler.runs(codes, _FOR_STATES):
-        checks.append(Mixing(effective_share=float(_effective_share(_normalised(run)[1]).min())))
+        checks.append(Mixing(effective_share=float(effective_share(run.shares).min())))
         for power in [*np.geomspace(1, 30, sampler.sweeps), *np.geomspace(30, 1e6, 10)]:
             run.advance(power)
         filled[rows] = run.states[:, np.arange(len(rows)), run.energy.argmax(axis=1)].T
@@ -125,30 +125,25 @@ class _Watched:
 
     @property
     def mixing(self) -> Mixing:
-        return Mixing(float(self.r_hats.max()), float(_effective_share(self.shares).min()))
+        return Mixing(float(self.r_hats.max()), float(effective_share(self.shares).min()))
 
 
 def _watch(run: Run, keep: Sequence[int] = ()) -> _Watched:
     """Run on, recording the cell of `keep` that each chain is in, and whether the chains look alike."""
     sweeps, origin = run.sampler.sweeps, run.energy.mean(axis=1, keepdims=True)
-    sums, squares = np.zeros((2, len(run.states) + 1, *run.energy.shape))
-    cells = np.zeros((sweeps, *run.energy.shape), np.int64)
+    cells, spread = np.zeros((sweeps, *run.energy.shape), np.int64), Spread()
     for sweep in range(sweeps):
         run.advance()
         states = run.states
         for variable in keep:
             cells[sweep] = cells[sweep] * run.sampler.graph.sizes[variable] + states[variable]
-        seen = np.concatenate([states, (run.energy - origin)[None]])
-        sums, squares = sums + seen, squares + seen**2
-    means = sums / sweeps
-    # The floor keeps rounding in a constant energy from looking like chains that differ.
-    within = (squares / sweeps - means**2).mean(axis=-1) + 1e-6
-    ratios = (means.var(axis=-1, ddof=1) / within).max(axis=0)
-    r_hats, shares = np.sqrt(1 + ratios), _normalised(run)[1]
+        spread.add(np.concatenate([states, (run.energy - origin)[None]]))
+    ratios = spread.ratios.max(axis=0)
+    r_hats, shares = np.sqrt(1 + ratios), run.shares
     # Uneven weights only add noise where the chains have mixed anyway.
-    shares[(r_hats <= _LARGEST_R_HAT) & (_effective_share(shares) < 0.5)] = 1 / shares.shape[1]
+    shares[(r_hats <= _LARGEST_R_HAT) & (effective_share(shares) < 0.5)] = 1 / shares.shape[1]
     gap = int(np.clip(np.ceil(ratios.max() * sweeps), 1, _LONGEST_GAP))
-    return _Watched(cells, means[-1] + origin, shares, r_hats, gap)
+    return _Watched(cells, spread.means[-1] + origin, shares, r_hats, gap)
 
 
 def _frequencies(
@@ -169,12 +164,7 @@ def _frequencies(
 
 def _normalised(run: Run) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, "rows chains"]]:
     """The log of each row's mean weight, and each chain's share of the weight."""
-    totals = log_sum(run.log_weights.T)
-    return totals - np.log(run.log_weights.shape[1]), np.exp(run.log_weights - totals[:, None])
-
-
-def _effective_share(shares: Float[np.ndarray, "rows chains"]) -> Float[np.ndarray, " rows"]:
-    return 1 / (shares.shape[1] * (shares**2).sum(axis=1))
+    return log_sum(run.log_weights.T) - np.log(run.log_weights.shape[1]), run.shares
 
 
 def _error(influences: Float[np.ndarray, "rows chains"]) -> Float[np.ndarray, " rows"]:

@@ -138,7 +138,7 @@ def conditioned(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variable
     axes = np.argsort(scopes, axis=1)
     scopes, strides = np.take_along_axis(scopes, axes, 1), np.take_along_axis(own.strides, axes, 1)
 
-    offsets, varies = own.starts[:, None], fixed_strides.any(axis=1)
+    offsets, varies = own.starts[:, None], np.count_nonzero(fixed_strides, axis=1)
     for axis in np.flatnonzero(fixed_strides.any(axis=0)):
         offsets = offsets + take(columns, own.variables[:, axis]) * fixed_strides[:, axis, None]
     by_scope = np.lexsort(scopes.T[::-1])

@@ -28,7 +28,7 @@ def log_weights(graph: FactorGraph, codes: Codes) -> tuple[Float[np.ndarray, " r
     totals, outside = np.zeros(len(codes)), codes.copy()
     for plan, rows in _chunks(graph, pieces):
         totals[rows] += eliminate(row_tables(graph, plan, codes[rows]), plan).result
-        outside[np.ix_(rows, plan.order)] = MISSING
+        outside[rows[:, None], plan.order] = MISSING
     return totals + graph.energy(outside), too_wide
 
 
@@ -59,7 +59,9 @@ def completions(
         for start in range(0, len(owners), step):
             owner, place = owners[start : start + step], places[start : start + step]
             uniforms = rng.random((len(plan.order), len(owner))) if rng else None
-            filled[np.ix_(plan.order, first[rows[owner]] + place)] = eliminated.states(owner, uniforms)
+            filled[np.array(plan.order)[:, None], first[rows[owner]] + place] = eliminated.states(
+                owner, uniforms
+            )
     return filled.T, too_wide
 
 

@@ -39,7 +39,7 @@ def plan(graph: FactorGraph, free: int, keep: Sequence[int] = (), limit: int = M
     eliminated = list(from_bits(free & ~as_bits(keep)))
     result = prod(graph.sizes[variable] for variable in keep)
     states = result * prod(graph.sizes[variable] for variable in eliminated)
-    if states <= _FEW_STATES:
+    if states <= min(_FEW_STATES, limit // 2):
         return Plan((*eliminated, *keep), len(keep), 2 * states)
     best = None
     # Least fill is best on most graphs, but a lattice is far cheaper in the order of its columns.

@@ -54,7 +54,8 @@ def as_number(answer: Answer) -> Estimate:
 
 
 def labelled(result: Labelled, answer: Answer) -> Labelled:
-    result.attrs = _attrs(answer)
+    result.attrs.clear()
+    result.attrs.update(_attrs(answer))
     return result
 
 
@@ -65,7 +66,7 @@ def like_rows(result: Labelled, rows: object) -> Any:
     array = result.to_numpy(copy=True)
     if result.attrs.get("approximate"):
         array = array.view(ApproximateArray)
-        array.attrs = result.attrs
+        array.attrs = {str(key): value for key, value in result.attrs.items()}
     return array
 
 
@@ -75,11 +76,11 @@ def labels(variables: Variables, variable: int) -> pd.Index:
 
 def cells(variables: Variables, positions: Sequence[int]) -> pd.Index:
     """Every combination of these variables' levels, the last one varying fastest."""
-    levels = [labels(variables, variable) for variable in positions]
+    levels: list[Any] = [labels(variables, variable) for variable in positions]
     if len(levels) == 1:
         return levels[0]
-    codes = np.indices([len(own) for own in levels], np.int16).reshape(len(levels), -1)
-    return pd.MultiIndex(levels=levels, codes=list(codes), names=variables.named(positions))
+    codes: Any = np.indices([len(own) for own in levels], np.int16).reshape(len(levels), -1)
+    return pd.MultiIndex(levels=levels, codes=codes, names=variables.named(positions))
 
 
 def decode(variables: Variables, codes: Int[np.ndarray, "rows variables"]) -> pd.DataFrame:

@@ -49,11 +49,15 @@ def pseudo_log_prob(
 
 def _on_host(graph: FactorGraph, codes: Int[np.ndarray, "rows variables"]) -> Float[np.ndarray, " rows"]:
     scores = np.zeros(len(codes))
-    for variable, size in enumerate(graph.sizes):
-        step = max(1, _LOOK_UPS // (size * len(graph.factors_of[variable]) + 1))
-        for first in range(0, len(codes), step):
-            chunk = codes[first : first + step]
-            for _, logits in conditioned(graph, Plan((variable,), 1, size), chunk.T):
-                own = np.take_along_axis(logits, chunk[None, :, variable], axis=0)[0]
+    step = max(
+        1,
+        _LOOK_UPS
+        // max(size * len(own) + 1 for size, own in zip(graph.sizes, graph.factors_of, strict=True)),
+    )
+    for first in range(0, len(codes), step):
+        columns = np.ascontiguousarray(codes[first : first + step].T)
+        for variable, size in enumerate(graph.sizes):
+            for _, logits in conditioned(graph, Plan((variable,), 1, size), columns):
+                own = np.take_along_axis(logits, columns[None, variable], axis=0)[0]
                 scores[first : first + step] += own - np.nan_to_num(log_sum(logits), neginf=0.0)
     return scores

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jaxhllm.factors.tensors import Factors, constraints, potentials
 from jaxhllm.inference.elimination import Elimination, Table, eliminate, log_sum, maximum, row_tables
 from jaxhllm.inference.gibbs import Chains, schedule, sweep
 from jaxhllm.inference.graph import FactorGraph, as_bits
+from jaxhllm.inference.joint import merged
 from jaxhllm.inference.planning import MAX_CELLS, Plan, plan
 from jaxhllm.losses.kernels import pseudo_log_likelihood
 from jaxhllm.model.queries import Columns, kept_positions
@@ -65,14 +65,15 @@ class Traceable:
     def marginal(self, columns: Columns, given: Evidence = None) -> Float[Array, " *levels"]:
         """The joint distribution of some columns, with one axis for each in the order asked."""
         keep, codes = kept_positions(self.variables, columns), self._evidence(given)
-        logs = _eliminate(self._graph, codes, keep)[1].result[..., 0]
+        logs = _eliminate(self._merged, codes, keep)[1].result[..., 0]
         return jnp.where(self._possible(codes, logs), jax.nn.softmax(logs, axis=None), jnp.nan)
 
     def marginals(self, given: Evidence = None) -> Float[Array, "variables levels"]:
         """Every variable's own distribution, padded with zeros, for about the cost of one."""
         codes, sizes = self._evidence(given), self.variables.sizes
-        found = _plan(self._graph, codes)
-        tables = row_tables(self._graph, found, codes)
+        graph = self._merged
+        found = _plan(graph, codes)
+        tables = row_tables(graph, found, codes)
 
         def log_weight(fields: Array) -> Array:
             own = [
@@ -82,18 +83,18 @@ class Traceable:
             return eliminate([*tables, *own], found).result[0]
 
         total, shares = jax.value_and_grad(log_weight)(
-            jnp.zeros((len(sizes), max(sizes)), self._graph.values.dtype)
+            jnp.zeros((len(sizes), max(sizes)), graph.values.dtype)
         )
         shares = jnp.where(codes.T == MISSING, shares, np.arange(max(sizes))[None] == codes.T)
         return jnp.where(self._possible(codes, total), shares, jnp.nan)
 
     def entropy(self, given: Evidence = None) -> Float[Array, ""]:
         codes = self._evidence(given)
-        eliminated = _eliminate(self._graph, codes, trace=True)[1]
+        eliminated = _eliminate(self._merged, codes, trace=True)[1]
         return jnp.where(self._possible(codes, eliminated.result), eliminated.entropy()[0], jnp.nan)
 
     def most_probable(self, given: Evidence = None) -> Int[Array, " variables"]:
-        return self._states(self._graph, self._evidence(given), None, 1)[0]
+        return self._states(self._merged, self._evidence(given), None, 1)[0]
 
     def sample(
         self, key: PRNGKeyArray, count: int, given: Evidence = None, *, sweeps: int | None = None
@@ -101,7 +102,7 @@ class Traceable:
         """Exact draws. With `sweeps`, at any size: the ends of Gibbs chains, half spent annealing."""
         graph, codes = self._graph, self._evidence(given)
         if sweeps is None:
-            return self._states(graph, codes, key, count)
+            return self._states(self._merged, codes, key, count)
         first_key, key = jax.random.split(key)
         dtype, colours = graph.values.dtype, schedule(graph)
         support = FactorGraph.of(constraints(self.factors), graph.sizes)
@@ -118,7 +119,8 @@ class Traceable:
 
         return jax.lax.fori_loop(0, sweeps, advance, Chains(states, zeros, zeros)).states.T
 
-    @cached_property
+    # Not cached: a tracer would leak from one of the caller's traces into the next.
+    @property
     def _graph(self) -> FactorGraph:
         graph = FactorGraph.of(self.factors, self.variables.sizes)
         dtype = jax.dtypes.canonicalize_dtype(
@@ -126,9 +128,14 @@ class Traceable:
         )
         return replace(graph, values=jnp.asarray(graph.values, dtype))
 
+    @property
+    def _merged(self) -> FactorGraph:
+        return merged(self._graph)
+
     def _log_weights(self, codes: Int[AnyArray, "rows variables"]) -> Float[Array, " rows"]:
-        found, eliminated = _eliminate(self._graph, codes)
-        return eliminated.result + self._graph.energy(_outside(found, codes))
+        graph = self._merged
+        found, eliminated = _eliminate(graph, codes)
+        return eliminated.result + graph.energy(_outside(found, codes))
 
     def _states(self, graph: FactorGraph, codes: AnyArray, key: PRNGKeyArray | None, count: int) -> Array:
         found, eliminated = _eliminate(
