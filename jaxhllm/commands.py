@@ -14,14 +14,12 @@ from jaxhllm import plots
 from jaxhllm.data.csv_file import read_csv, write_csv
 from jaxhllm.data.prepare import DEFAULT_BINS, Bins, bin_columns
 from jaxhllm.data.spelling import Lookup
-from jaxhllm.data.table import _split_counts
+from jaxhllm.data.table import likely_counts, split_counts
 from jaxhllm.data.variables import find_column, listed
-from jaxhllm.model.display import _parts, term_label
-from jaxhllm.model.model import Model
-from jaxhllm.model.storage import read_model, write_model
+from jaxhllm.model.display import as_text
+from jaxhllm.model.model import Model, load
 from jaxhllm.plots.canvas import pyplot
 
-_COUNT_NAMES = ("count", "counts", "freq", "frequency", "n")
 _PICTURE_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -37,27 +35,23 @@ def fit(options: Namespace) -> None:
     chosen = {name: getattr(options, name) for name in ("lam", "goal", "loss", "max_order", "missing")}
     model = hllm.fit(
         table,
-        counts=counts,
+        counts=np.ones(len(table)) if options.counts == "" else counts,
         seed=options.seed,
         **{name: value for name, value in chosen.items() if value is not None},
     )
     # Files come first, so that a reader who closes the pipe does not lose them.
     if options.save:
-        write_model(options.save, model.variables, model.factors, model.report)
+        model.save(options.save)
     if options.plot:
         plots.graph(model)
         pyplot().savefig(options.plot, dpi=150)
-    strengths = model.strengths
-    heading, *_ = _parts(model.variables, strengths, model.report)
-    print(*heading, *([" strength  term"] if strengths else []), sep="\n")
-    for term in sorted(strengths, key=lambda term: -round(strengths[term], 6)):
-        print(f"{strengths[term]:9.4f}  {term_label(term)}")
+    print(as_text(model.variables, model.strengths, model.report, most=None))
 
 
 def score(options: Namespace) -> None:
-    model = Model(*read_model(options.model))
+    model = load(options.model)
     table = _read(options, levels=model.levels)
-    rows, weights = _split_counts(table, _counts(options.counts, table))
+    rows, weights = split_counts(table, _counts(options.counts, table))
     if not weights.any():
         raise ValueError(f"{options.data} has no observations to score.")
     counted = weights > 0
@@ -75,7 +69,7 @@ def score(options: Namespace) -> None:
 
 
 def sample(options: Namespace) -> None:
-    model = Model(*read_model(options.model))
+    model = load(options.model)
     rows = model.sample(options.rows, seed=options.seed, given=_given(options.given or (), model))
     _say_if_approximate(rows)
     _write(rows, options.output)
@@ -84,7 +78,7 @@ def sample(options: Namespace) -> None:
 def query(options: Namespace) -> None:
     if bool(options.columns) == options.most_probable:
         raise ValueError("Either name the columns to tabulate, or pass --most-probable.")
-    model = Model(*read_model(options.model))
+    model = load(options.model)
     given = _given(options.given or (), model)
     if options.most_probable:
         answer = model.most_probable(given=given)
@@ -111,11 +105,10 @@ def _counts(name: str | None, table: pd.DataFrame) -> Hashable:
     """The column of counts, or None. Taking a contingency table's cells for observations would be wrong."""
     if name is not None:
         return find_column(name, table.columns) if name else None
-    for column in table.select_dtypes("number"):
-        if str(column).lower() in _COUNT_NAMES and not table.drop(columns=column).duplicated().any():
-            raise ValueError(
-                f"Column {column!r} seems to hold counts. Pass --counts {column}, or --counts '' if not."
-            )
+    if (column := likely_counts(table)) is not None:
+        raise ValueError(
+            f"Column {column!r} seems to hold counts. Pass --counts {column}, or --counts '' if not."
+        )
     return None
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from jaxhllm.data.spelling import Lookup
-from jaxhllm.data.table import MAX_LEVELS, CountsLike, TableLike, _split_counts, as_frame
+from jaxhllm.data.table import MAX_LEVELS, CountsLike, TableLike, as_frame, split_counts
 from jaxhllm.data.variables import Variables, factorize, find_column, listed, plain, sorted_labels
 
 # A number of bins, or the cut points between them.
@@ -53,7 +53,7 @@ def bin_columns(
             if cuts and not _is_binned(frame[name], levels):
                 frame[name] = _cut(_numbers(frame[name]), cuts)
         return frame
-    variables, weights = _split_counts(frame, counts)
+    variables, weights = split_counts(frame, counts)
     by_column = (
         {find_column(name, frame.columns): bins[name] for name in bins} if isinstance(bins, Mapping) else {}
     )
@@ -95,7 +95,7 @@ def merge_rare(
         return frame
     if not (isinstance(min_count, Real) and min_count >= 0):
         raise ValueError(f"min_count={min_count!r} is not allowed. Pass a number that is not negative.")
-    variables, weights = _split_counts(frame, counts)
+    variables, weights = split_counts(frame, counts)
     if columns is None:
         columns = [name for name, column in variables.items() if not _is_continuous(column)]
     for name in _chosen(columns, variables):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +24,7 @@ _MAX_WHOLE_NUMBERS = 60
 _MAX_FRACTIONS = 15
 # Among fewer labels than this, it says nothing that most occur once.
 _FEWEST_IDENTIFIERS = 12
+_COUNT_NAMES = ("count", "counts", "freq", "frequency", "n")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Dataset:
     counts: Float[np.ndarray, " rows"]
     incomplete: float = 0.0
     """How many observations had missing cells."""
+    features: Float[np.ndarray, "rows covariates"] | None = None
 
 
 def read_table(
@@ -45,7 +47,12 @@ def read_table(
     missing: MissingPolicy = "use",
 ) -> Dataset:
     """Encode a table. Its levels are found from its rows, unless `variables` gives them."""
-    frame, weights = _split_counts(as_frame(table), counts)
+    frame, weights = split_counts(as_frame(table, variables), counts)
+    if counts is None and variables is None and (name := likely_counts(frame)) is not None:
+        raise ValueError(
+            f"Column {name!r} seems to hold counts. Pass counts={name!r}, or make it a pandas Categorical "
+            "if it is a variable."
+        )
     if not weights.any():
         cause = "has no rows" if len(frame) == 0 else "has only counts of zero"
         raise ValueError(f"The table {cause}. Pass at least one observation.")
@@ -66,10 +73,30 @@ def read_table(
     return Dataset(variables, variables.encode(frame), weights, count)
 
 
-def as_frame(table: TableLike) -> pd.DataFrame:
-    """A DataFrame with distinct column names."""
+def with_features(dataset: Dataset, features: Any) -> Dataset:
+    """The rows with numeric features to condition on, matched by position."""
+    try:
+        values = np.asarray(features, float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The features must be numbers ({error}). Encode categorical ones first.") from error
+    if values.ndim != 2 or len(values) != len(dataset.counts) or values.shape[1] == 0:
+        raise ValueError(
+            f"The features have shape {values.shape}. Give a row of them for each of the {len(dataset.counts)} rows."
+        )
+    if not np.isfinite(values).all():
+        row, column = np.argwhere(~np.isfinite(values))[0]
+        raise ValueError(
+            f"Feature {column} of row {row} is {values[row, column]}. Fill it in, or drop the row."
+        )
+    return replace(dataset, features=values)
+
+
+def as_frame(table: TableLike, known: Variables | None = None) -> pd.DataFrame:
+    """A DataFrame with distinct column names. A file's cells are read as the `known` levels that they spell."""
     if isinstance(table, str | os.PathLike):
-        table = read_csv(table)
+        table = read_csv(
+            table, levels=None if known is None else dict(zip(known.names, known.levels, strict=True))
+        )
     elif not isinstance(table, pd.DataFrame):
         array = np.asarray(table, dtype=None if hasattr(table, "dtype") else object)
         if array.ndim != 2:
@@ -93,7 +120,18 @@ def require_complete(codes: Int[np.ndarray, "rows variables"], variables: Variab
         )
 
 
-def _split_counts(frame: pd.DataFrame, counts: CountsLike) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:
+def likely_counts(frame: pd.DataFrame) -> Hashable:
+    """The column that makes this a table of counts, or None. Its cells must not be taken for observations."""
+    for name in frame.columns:
+        if str(name).lower() in _COUNT_NAMES and frame[name].dtype.kind in "iuf" and frame.shape[1] > 1:
+            # Of columns lettered a, b, c and so on, one is n by chance.
+            plausible = str(name).lower() != "n" or frame[name].max() >= 10
+            if plausible and not frame.drop(columns=name).duplicated().any():
+                return name
+    return None
+
+
+def split_counts(frame: pd.DataFrame, counts: CountsLike) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:
     if counts is None:
         return frame, np.ones(len(frame))
     source = "counts"

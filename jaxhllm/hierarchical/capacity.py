@@ -26,6 +26,7 @@ class Capacity:
 
     def __init__(self, design: Design) -> None:
         self.design = design
+        self._main_entries = np.count_nonzero(design.basis.values)
         self.lengths = _first_lengths(design)
 
     def holds(self, terms: Iterable[Term]) -> bool:
@@ -34,7 +35,7 @@ class Capacity:
         needs = {
             "terms": len(layout.terms),
             "memberships": len(layout.inclusions[0]),
-            "entries": len(layout.entries.source),
+            "entries": len(layout.weight_entries.source) + self._main_entries,
             "depth": layout.orders.max(initial=2) * (not self.design.uses_states),
         }
         return all(length <= self.lengths[axis] for axis, length in needs.items())
@@ -60,9 +61,9 @@ class Capacity:
 def _first_lengths(design: Design) -> dict[str, int]:
     basis, variables = design.basis, len(design.columns)
     cells = len(design.rows.counts) * basis.features
-    observations = max(design.rows.counts.sum(), len(design.rows.counts))
+    observations = max(design.observations, len(design.rows.counts))
     usual = np.clip(_PARAMS_PER_OBSERVATION * observations, _FEWEST_PARAMS, _USUAL_PARAMS)
-    budget = min(max(usual, cells / _CELLS_PER_PARAM), _MOST_PARAMS)
+    budget = max(min(max(usual, cells / _CELLS_PER_PARAM), _MOST_PARAMS) / design.copies, _FEWEST_PARAMS / 8)
     is_ising = design.options.parameterization == "ising"
     pair_size = 1 if is_ising else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)
     # A membership costs the solver about as much as a param, so they share the budget.
@@ -70,7 +71,7 @@ def _first_lengths(design: Design) -> dict[str, int]:
     memberships = min(max(params / pair_size, budget / 8), all_cells(design))
     counts = sum_of_products([1] * variables, max(design.max_order, 2))
     terms = min(max(memberships / 4, min(memberships, counts[2])), sum(counts[2:]))
-    mains = len(design.layout([]).entries.source)
+    mains = np.count_nonzero(basis.values)
     lengths = {
         "params": params + sum(basis.sizes),
         "entries": params * (basis.channels if is_ising else 1) + mains,

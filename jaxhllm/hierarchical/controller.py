@@ -12,11 +12,12 @@ from jaxhllm.arrays import pad
 from jaxhllm.factors.terms import Term, all_terms, closure, in_order
 from jaxhllm.hierarchical.capacity import Capacity
 from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.imputer import Imputer
 from jaxhllm.hierarchical.lanes import solve_lanes
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms, term_cells
 from jaxhllm.hierarchical.optimum import Solution
-from jaxhllm.hierarchical.precision import default_tolerance, loss_dtype
+from jaxhllm.hierarchical.precision import fit_tolerance, loss_dtype
 from jaxhllm.hierarchical.search import Scan, Search
 
 # While many terms are entering, a round is solved only until its error is this share of their pull.
@@ -59,16 +60,18 @@ class Controller:
         design: Design,
         counts: Sequence[Float[np.ndarray, " rows"]] | None = None,
         *,
-        batched: bool = False,
+        batched: Devices | None = None,
         on_round: Callable[[float, int], None] = lambda lam, terms: None,
     ) -> None:
         self.design, self.batched, self.on_round = design, batched, on_round
         self.search, self.capacity = Search.of(design), Capacity(design)
+        self.feature_ridge = 0.0
         counts = [np.asarray(design.rows.counts)] if counts is None else counts
+        self.imputer = Imputer(design) if design.imputes else None
         rows = design.counted(design.rows, counts)
-        self.imputer = Imputer(design, np.asarray(design.rows.counts)) if design.imputes else None
-        if self.imputer:
-            rows = [self.imputer.first_rows(each) for each in rows]
+        rows = [self.imputer.first_rows(each) for each in rows] if self.imputer else rows
+        if not (self.imputer or (batched and batched.mesh)):
+            rows = design.devices.placed(rows)
         problem, self._last_lam = self.capacity.problem(design.layout([])), np.inf
         start = np.asarray(problem.objective.independence())
         self.scans = [
@@ -85,12 +88,22 @@ class Controller:
         other.scans = [self.scans[lane] for lane in lanes]
         if counts is not None:
             # Keeping a pseudo-count that is no longer needed changes nothing, and saves a compilation.
-            rows = replace(self.design.rows, pseudo_count=self.scans[0].problem.rows.pseudo_count)
+            distinct = replace(self.design.rows, pseudo_count=self.scans[0].problem.rows.pseudo_count)
             other.scans = [
-                scan.on(self.imputer.recounted(own, scan.problem.rows) if self.imputer else own)
-                for scan, own in zip(other.scans, self.design.counted(rows, counts), strict=True)
+                scan.on(
+                    replace(
+                        scan.problem.rows,
+                        counts=self.imputer.spread(own.counts) if self.imputer else own.counts,
+                        pseudo_count=own.pseudo_count,
+                    )
+                )
+                for scan, own in zip(other.scans, self.design.counted(distinct, counts), strict=True)
             ]
         return other
+
+    def on_all_rows(self) -> Self:
+        """One lane, with the design's own counts, that starts where the first lane is."""
+        return self.branch([0], [np.asarray(self.design.rows.counts)])
 
     @property
     def active(self) -> set[Term]:
@@ -142,7 +155,7 @@ class Controller:
         ]
 
     def _tolerance(self, lams: Sequence[float]) -> float:
-        return float(default_tolerance(self.design, min(lams), _FLOAT64))
+        return fit_tolerance(self.design, min(lams))
 
     def _dtype(self, lams: Sequence[float]) -> np.dtype:
         return loss_dtype(self.design, _FLOAT64, self._tolerance(lams))
@@ -194,7 +207,7 @@ class Controller:
                 pad(start, len(problem.objective.block)) for start in problem.layout.carry_over(starts, old)
             ]
         problems = [problem.with_rows(scan.problem.rows) for scan in self.scans]
-        solutions = solve_lanes(problems, lams, starts, tolerance, batched=self.batched)
+        solutions = solve_lanes(problems, lams, starts, tolerance, self.feature_ridge, batched=self.batched)
         self.scans = [
             Scan.at(self.search, own, np.asarray(solution.params), self._dtype(lams))
             for own, solution in zip(problems, solutions, strict=True)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from typing import Literal, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import Term, closure, inclusions
 from jaxhllm.hierarchical.constraints import as_factors, check_possible, find_cells, find_columns
+from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.losses.completions import count_completions, list_completions
 from jaxhllm.losses.fields import FieldLoss
@@ -44,10 +46,17 @@ class Design:
     Terms inside the learner count positions in this order.
     """
 
+    copies = 1
+    """How many copies each weight has: more than one only where terms depend on features."""
+
     def __init__(self, dataset: Dataset, options: Options) -> None:
-        self.variables, self.options, self.incomplete = dataset.variables, options, dataset.incomplete
+        self.options, self.devices = options, Devices(options.devices)
+        dataset = self.devices.with_common_levels(dataset)
+        self.variables, self.incomplete = dataset.variables, dataset.incomplete
         sizes, names, counts = self.variables.sizes, self.variables.names, dataset.counts
-        level_counts = _level_counts(dataset.codes.T, counts, max(sizes))
+        level_counts = np.sum(self.devices.gather(_level_counts(dataset.codes.T, counts, max(sizes))), axis=0)
+        totals, smallest = zip(*self.devices.gather((counts.sum(), counts[counts > 0].min())), strict=True)
+        self.observations = float(sum(totals))
         varying = [column for column, size in enumerate(sizes) if size > 1]
         varying.sort(key=lambda column: (-sizes[column], *level_counts[column], repr(names[column])))
         self.columns: Int[np.ndarray, " varying"] = np.array(varying, np.int64)
@@ -61,7 +70,7 @@ class Design:
         self._cells = find_cells(self.variables, options.impossible)
         self.impossible = as_factors(self._cells, range(len(sizes)))
 
-        self.pseudo_count = PSEUDO_COUNT * min(1.0, float(counts[counts > 0].min()))
+        self.pseudo_count = PSEUDO_COUNT * float(min(1.0, *smallest))
         level_counts = level_counts[varying] + self.pseudo_count * self._unseen(level_counts[varying])
         self.frequencies: Float[np.ndarray, "varying levels"] = level_counts / level_counts.sum(
             axis=1, keepdims=True
@@ -70,7 +79,10 @@ class Design:
         self.loss_name: Literal["exact", "pseudo"] = (
             self._choose_loss(rows) if options.loss == "auto" else options.loss
         )
-        self.rows = self.counted(self._completed(rows), [rows.counts])[0]
+        if self.devices.across_processes and self.incomplete and options.missing == "use":
+            raise ValueError("Processes cannot share incomplete rows. Use missing='level' or missing='drop'.")
+        rows = self.devices.evened(self._completed(rows))
+        (self.rows,) = self.counted(rows, [np.asarray(rows.counts)])
 
     @classmethod
     def read(cls, table: TableLike, counts: CountsLike, options: Options) -> Self:
@@ -95,7 +107,7 @@ class Design:
         """Whether the loss is computed from the energies of all states."""
         conditionals = sum(self.basis.sizes) * max(len(self.rows.counts), 256)
         affordable = self.grid_work <= min(max(_STATES_PER_CONDITIONAL * conditionals, 1), MAX_STATES)
-        return self.loss_name == "exact" or (affordable and not self.imputes)
+        return self.loss_name == "exact" or (affordable and not self.imputes and self.devices.mesh is None)
 
     def loss(self, layout: Layout, room: Room) -> StateLoss | FieldLoss:
         if self.uses_states:
@@ -113,7 +125,10 @@ class Design:
     def counted(self, rows: Rows, counts: Sequence[Float[np.ndarray, " rows"]]) -> list[Rows]:
         """The rows under each of several counts. If one has lost a level, all get the pseudo-count."""
         codes, levels = np.asarray(rows.codes), max(self.variables.sizes)
-        lost = any(self._unseen(_level_counts(codes, each, levels)).any() for each in counts)
+        level_counts = np.sum(
+            self.devices.gather([_level_counts(codes, each, levels) for each in counts]), axis=0
+        )
+        lost = any(self._unseen(each).any() for each in level_counts)
         return [
             replace(
                 rows, counts=each, pseudo_count=np.array(self.pseudo_count) if lost else rows.pseudo_count
@@ -140,6 +155,16 @@ class Design:
         return float(
             self.term_weights(terms) @ (squares if self.options.penalty == "ridge" else np.sqrt(squares))
         )
+
+    def degrees_of_freedom(self, terms: Sequence[Term]) -> Int[np.ndarray, " terms"]:
+        """The free parameters that each term adds to its sub-terms. For Ising tables it is a bound."""
+        cells = np.array(
+            [prod(self.basis.sizes[variable] - 1 for variable in term) for term in terms], np.int64
+        )
+        if self.basis.labels is None:
+            return cells
+        labels = np.array([self.basis.present[list(term)].all(axis=0).sum() for term in terms], np.int64)
+        return np.minimum(labels, 1 if self.options.parameterization == "ising" else cells)
 
     def allows(self, term: Term) -> bool:
         return not any(forbidden.issubset(term) for forbidden in self.forbidden)

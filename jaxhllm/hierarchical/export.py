@@ -1,10 +1,13 @@
 """From a layout's params to a model."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from math import prod
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -12,15 +15,21 @@ from jaxhllm.arrays import pad, starts
 from jaxhllm.factors.basis import helmert
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.tensors import AgreementFactors, Factors, pack_tables
-from jaxhllm.factors.terms import Term, sub_terms
+from jaxhllm.factors.terms import Term, in_order, sub_terms
 from jaxhllm.hierarchical.conditioning import centring
 from jaxhllm.hierarchical.controller import Optimum
 from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.optimum import Solution
+from jaxhllm.hierarchical.problem import Problem
+from jaxhllm.hierarchical.search import Scan, Search
+from jaxhllm.model.goodness import goodness
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report
 
 
-def to_model(optimum: Optimum, *, given_terms: bool = False) -> Model:
+def to_model(
+    optimum: Optimum, *, given_terms: bool = False, factors: Sequence[Factors] | None = None
+) -> Model:
     """The model at an optimum. With `given_terms` its terms were not searched for, and are all kept."""
     scan, search = optimum.scan, optimum.scan.search
     design, layout, options = search.design, scan.problem.layout, search.design.options
@@ -37,13 +46,58 @@ def to_model(optimum: Optimum, *, given_terms: bool = False) -> Model:
         solver="quasi_newton" if options.solver == "auto" else options.solver,
         search="none" if given_terms else search.name,
         proved=_qualified(proved, design) if optimum.converged else "no terms",
-        observations=float(design.rows.counts.sum()),
+        observations=design.observations,
         pseudo_count=0.0 if design.rows.pseudo_count is None else design.pseudo_count,
         incomplete=design.incomplete,
         missing=options.missing,
     )
-    factors = to_factors(design, layout, scan.params, layout.terms if given_terms else design.forced)
+    if factors is None:
+        factors = to_factors(design, layout, scan.params, layout.terms if given_terms else design.forced)
+        report = replace(report, **_goodness(scan))
     return Model(design.variables, factors, report)
+
+
+def as_model(problem: Problem, solution: Solution) -> Model:
+    """The model of a solution of `solve`, with all its queries. It is built on the host.
+
+    >>> from jaxhllm import solve
+    >>> problem = Problem([[0, 0], [1, 1], [1, 1], [0, 0], [0, 1]])
+    >>> as_model(problem, solve(problem, 0.05)).terms
+    [(0, 1)]
+    """
+    if problem.rows.covariates is not None or np.ndim(solution.params) != 1:
+        raise ValueError("as_model takes one solution of a problem without features.")
+    with jax.enable_x64(True):
+        search = Search(problem.design, "none", problem.design.uses_states, 1)
+        scan = Scan.at(search, problem, np.asarray(solution.params, float), np.dtype(float))
+        return to_model(
+            Optimum(
+                scan,
+                float(solution.lam),
+                float(solution.optimality),
+                bool(solution.converged),
+                int(solution.steps),
+            )
+        )
+
+
+def _goodness(scan: Scan) -> dict[str, Any]:
+    """The deviance and its kin, counting every parameter of an active term in full."""
+    design, rows = scan.search.design, scan.problem.rows
+    if design.loss_name != "exact" or design.devices.across_processes:
+        return {}
+    mains = sum(design.basis.sizes) - len(design.columns)
+    parameters = (
+        None if design.impossible else mains + int(design.degrees_of_freedom(in_order(scan.active)).sum())
+    )
+    cells = None if rows.completions or design.impossible else design.basis.states
+    loss = scan.loss() if rows.pseudo_count is None else float(scan.problem.mean_loss(scan.params))
+    return goodness(
+        loss,
+        np.asarray(rows.counts),
+        parameters=parameters and min(parameters, design.basis.states - 1),
+        cells=cells,
+    )
 
 
 def _qualified(terms: str, design: Design) -> str:
@@ -54,23 +108,20 @@ def _qualified(terms: str, design: Design) -> str:
 
 
 def to_factors(
-    design: Design, layout: Layout, params: Float[np.ndarray, " params"], kept: Collection[Term] = ()
+    design: Design,
+    layout: Layout,
+    params: Float[np.ndarray, " params"],
+    kept: Collection[Term] = (),
+    *,
+    centred: bool = True,
 ) -> tuple[Factors, ...]:
     """A table of main effects for every column, and the weights of every term that is nonzero or `kept`."""
     basis = layout.basis
     coefficients = layout.entries.apply(params, basis.features + len(layout.monomials.term))
-    mains = coefficients[: basis.features] + centring(layout, design.frequencies).apply(
-        coefficients, basis.features
-    )
-    effects = (
-        (mains[:, None] * basis.values)
-        .reshape(basis.channels, basis.width, basis.values.shape[1])
-        .sum(axis=0)
-    )
-    tables = [np.zeros(size) for size in design.variables.sizes]
-    for column, first, width in zip(design.columns, basis.first, basis.widths, strict=True):
-        tables[column] += effects[first : first + width, : len(tables[column])].sum(axis=0)
-    main_tables = [((column,), table) for column, table in enumerate(tables)]
+    mains = coefficients[: basis.features]
+    if centred:
+        mains = mains + centring(layout, design.frequencies).apply(coefficients, basis.features)
+    main_tables = [((column,), table) for column, table in enumerate(main_effects(design, mains))]
 
     norms, kept = layout.block_norms(params), set(kept)
     chosen = np.array(
@@ -84,6 +135,21 @@ def to_factors(
             *_agreements(design, layout, chosen, coefficients[basis.features :]),
         )
     return *factors, *design.impossible
+
+
+def main_effects(
+    design: Design, coefficients: Float[np.ndarray, " features"]
+) -> list[Float[np.ndarray, " levels"]]:
+    """Each column's table, from the coefficients of the features."""
+    basis, tables = design.basis, [np.zeros(size) for size in design.variables.sizes]
+    effects = (
+        (coefficients[:, None] * basis.values)
+        .reshape(basis.channels, basis.width, basis.values.shape[1])
+        .sum(axis=0)
+    )
+    for column, first, width in zip(design.columns, basis.first, basis.widths, strict=True):
+        tables[column] += effects[first : first + width, : len(tables[column])].sum(axis=0)
+    return tables
 
 
 def _tables(

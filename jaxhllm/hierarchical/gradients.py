@@ -7,8 +7,9 @@ from itertools import combinations, groupby
 from typing import Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import pad
 from jaxhllm.factors.kronecker import along_axes
@@ -16,6 +17,7 @@ from jaxhllm.factors.layout import monomials
 from jaxhllm.factors.terms import Term, as_array, faces
 from jaxhllm.hierarchical.problem import Problem
 from jaxhllm.losses.fields import FieldLoss
+from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateLoss
 
 # Monomials that one call extends. The number is fixed, so that the call is compiled once.
@@ -172,5 +174,13 @@ def _add_sub_terms(table: Float[np.ndarray, "parents variables"], parents: Seque
     return np.concatenate(sums)
 
 
-_grid_gradient = jax.jit(StateLoss.grid_gradient)
-_extension_gradients = jax.jit(FieldLoss.extension_gradients)
+@jax.jit
+def _grid_gradient(loss: StateLoss, coefficients: Array, rows: Rows) -> tuple[Array, Array]:
+    return loss.grid_gradient(coefficients, rows)
+
+
+@jax.jit
+def _extension_gradients(loss: FieldLoss, coefficients: Array, rows: Rows, parents: Array) -> Array:
+    """Where a monomial has copies, the norm over them."""
+    gradients = loss.extension_gradients(coefficients, rows, parents)
+    return gradients[0] if len(gradients) == 1 else jnp.linalg.norm(gradients, axis=0)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.arrays import ragged
+from jaxhllm.arrays import AnyArray, ragged
 from jaxhllm.data.variables import MISSING
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.problem import Problem
@@ -27,9 +27,8 @@ _MOST_ROUNDS = 40
 class Imputer:
     """The complete rows, then copies of the incomplete ones. Each copy is a Gibbs chain that never restarts."""
 
-    def __init__(self, design: Design, counts: Float[np.ndarray, " rows"]) -> None:
-        """`counts` tells how many copies each distinct row deserves."""
-        codes = np.asarray(design.rows.codes)
+    def __init__(self, design: Design) -> None:
+        codes, counts = np.asarray(design.rows.codes), np.asarray(design.rows.counts)
         incomplete = (codes == MISSING).any(axis=0)
         observations = np.maximum(counts[incomplete] / min(1, counts[counts > 0].min()), 1)
         each = min(
@@ -55,15 +54,11 @@ class Imputer:
         for own, frequencies in zip(codes, self.design.frequencies, strict=True):
             gaps = own == MISSING
             own[gaps] = self.random.choice(len(frequencies), gaps.sum(), p=frequencies)
-        return self.recounted(rows, replace(rows, codes=codes))
+        return replace(rows, codes=codes, counts=self.spread(rows.counts))
 
-    def recounted(self, distinct: Rows, expanded: Rows) -> Rows:
-        """The draws of `expanded` with the counts of `distinct`."""
-        return replace(distinct, codes=expanded.codes, counts=self.spread(np.asarray(distinct.counts)))
-
-    def spread(self, counts: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " expanded"]:
+    def spread(self, counts: Float[AnyArray, " rows"]) -> Float[np.ndarray, " expanded"]:
         """Each distinct row's count, shared among its copies."""
-        return counts[self.source] * self.shares
+        return np.asarray(counts)[self.source] * self.shares
 
     def redraw(self, problem: Problem, params: np.ndarray) -> tuple[Rows, Float[np.ndarray, " copies"]]:
         """The rows with new draws under this model, and each copy's loss on its observed cells."""

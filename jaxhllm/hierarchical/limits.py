@@ -17,7 +17,11 @@ MAX_CELLS = 2**23
 def term_cells(design: Design, terms: Iterable[Term]) -> Float[np.ndarray, " terms"]:
     """A bound on each term's weights, and on its sub-terms."""
     lengths = (design.basis.widths + 1.0).tolist()
-    return design.basis.channels * np.array([prod(lengths[variable] for variable in term) for term in terms])
+    return (
+        design.copies
+        * design.basis.channels
+        * np.array([prod(lengths[variable] for variable in term) for term in terms])
+    )
 
 
 def all_cells(design: Design) -> float:
@@ -26,7 +30,7 @@ def all_cells(design: Design) -> float:
 
 
 def check_all_terms(design: Design) -> None:
-    cells = all_cells(design)
+    cells = design.copies * all_cells(design)
     if cells > MAX_CELLS:
         terms = sum(sum_of_products([1] * len(design.columns), design.max_order)[2:])
         raise ValueError(

@@ -1,6 +1,6 @@
 """The objective over one list of terms, as arrays that compiled code can take."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -10,11 +10,19 @@ from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import NOWHERE, AnyArray, namespace, pad, pad_indices, safe_sqrt, sum_by, take
 from jaxhllm.factors.layout import Entries, Layout
-from jaxhllm.hierarchical.conditioning import centring, curvatures
+from jaxhllm.hierarchical.conditioning import block_scales, centring, curvatures, main_scales
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.losses.interface import Loss, Room, ValueAndGrad
 from jaxhllm.losses.rows import Rows
 from jaxhllm.penalties.groups import Groups
+
+
+class Strengths(NamedTuple):
+    """What multiplies each part of the penalty."""
+
+    terms: Float[Array, " terms"]
+    features: Float[Array, "..."]
+    """The ridge on a conditional model's slopes: one number, or one for each feature."""
 
 
 class Objective(eqx.Module):
@@ -59,16 +67,20 @@ class Objective(eqx.Module):
             ridge=design.options.penalty == "ridge",
         )
 
-    def coefficients(self, params: Float[AnyArray, " params"]) -> Float[Array, " coefficients"]:
+    def uncentred_coefficients(self, params: Float[AnyArray, " params"]) -> Any:
+        return _apply(self.entries, params, self.coefficient_count)
+
+    def coefficients(self, params: Float[AnyArray, " params"]) -> Any:
         """The energy as a polynomial. It is linear in the params."""
-        uncentred = _apply(self.entries, params, self.coefficient_count)
+        uncentred = self.uncentred_coefficients(params)
         return uncentred + _apply(self.centring, uncentred, self.coefficient_count)
 
-    def smooth_part(
-        self, rows: Rows, strengths: Float[Array, " terms"] | None = None, dtype: Any = None
-    ) -> ValueAndGrad:
-        """The loss, with the ridge penalty if there is one. The work on the rows is done in `dtype`, if given."""
-        of_coefficients = self.loss.on(rows)
+    def smooth_part(self, rows: Rows, strengths: Strengths | None = None, dtype: Any = None) -> ValueAndGrad:
+        """The loss, with any ridge of these strengths. The work on the rows is done in `dtype`, if given."""
+        of_coefficients, ridge = (
+            self.loss.on(rows),
+            None if strengths is None else self.ridge_weights(strengths),
+        )
 
         def value_and_grad(params: Array) -> tuple[Array, Array]:
             coefficients, pull_back = jax.vjp(
@@ -76,12 +88,25 @@ class Objective(eqx.Module):
             )
             value, gradient = of_coefficients(coefficients)
             (gradient,) = pull_back(gradient)
-            if strengths is None or not self.ridge:
+            if ridge is None:
                 return value, gradient
-            pulls = self.spread(strengths, 0.0) * params
-            return value + jnp.sum(pulls * params).astype(value.dtype), gradient + 2 * pulls
+            return value + jnp.sum(ridge * params**2).astype(value.dtype), gradient + 2 * ridge * params
 
         return value_and_grad
+
+    def ridge_weights(self, strengths: Strengths) -> Float[Array, " params"] | None:
+        return self.spread(strengths.terms, jnp.zeros_like(self.main_frequencies)) if self.ridge else None
+
+    def radii(self, strengths: Strengths) -> Float[Array, " terms"]:
+        """What multiplies the norm of each term's group."""
+        return strengths.terms * (not self.ridge)
+
+    def term_scales(self, strengths: Strengths) -> Float[Array, " terms"]:
+        return block_scales(self.curvatures, self.orders, strengths.terms, ridge=self.ridge)
+
+    def free_scales(self, strengths: Strengths) -> Float[Array, " free"]:
+        """The units of the params that lie in no block."""
+        return main_scales(self.main_frequencies)
 
     def independence(self) -> Float[AnyArray, " params"]:
         """The params of the model with main effects alone."""
@@ -91,10 +116,17 @@ class Objective(eqx.Module):
     def block_norms(self, params: Float[AnyArray, " params"]) -> Float[Array, " terms"]:
         return safe_sqrt(sum_by(self.block, params**2, self.groups.count))
 
-    def spread(self, per_term: Float[AnyArray, " terms"], per_main: Any) -> Float[Array, " params"]:
-        """One number for each param: its term's, or its own if it is a main effect. Padding gets zero."""
+    def group_norms(self, params: Float[AnyArray, " params"]) -> Float[Array, " terms"]:
+        """They are smooth wherever they are not zero, even in a block that is."""
+        squares = sum_by(self.block, params**2, self.groups.count)
+        return safe_sqrt(self.groups.sum_by_group(take(squares, self.groups.member)))
+
+    def spread(
+        self, per_term: Float[AnyArray, " terms"], free: Float[Array, " free"]
+    ) -> Float[Array, " params"]:
+        """One number for each param: its term's, or its own if it lies in no block. Padding gets zero."""
         values = jnp.where(self.block < len(per_term), take(per_term, self.block), 0.0)
-        return values.at[: len(self.main_frequencies)].set(per_main)
+        return values.at[: len(free)].set(free)
 
 
 def _padded(entries: Entries, length: int) -> Entries:

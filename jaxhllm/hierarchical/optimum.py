@@ -1,6 +1,7 @@
-"""The compiled solve of one objective."""
+"""The compiled solve of one objective, and its derivatives."""
 
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -8,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
-from jaxhllm.arrays import AnyArray, as_array
-from jaxhllm.hierarchical.conditioning import block_scales, main_scales
+from jaxhllm.arrays import AnyArray, as_array, take
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.hierarchical.objective import Objective
+from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.options import SolverName
 from jaxhllm.hierarchical.precision import loss_dtype
 from jaxhllm.losses.rows import Rows
 from jaxhllm.penalties.group_norm import GroupNorm
 from jaxhllm.solvers.accelerated import Accelerated
+from jaxhllm.solvers.implicit import root_tangent
 from jaxhllm.solvers.interface import Solver
 from jaxhllm.solvers.loop import minimize
 from jaxhllm.solvers.quasi_newton import QuasiNewton
@@ -42,28 +43,18 @@ class Settings(eqx.Module):
 
     @classmethod
     def of(
-        cls,
-        design: Design,
-        tolerance: ScalarLike,
-        dtype: np.dtype,
-        solver: SolverName | None = None,
-        max_steps: int | None = None,
+        cls, design: Design, tolerance: ScalarLike, dtype: np.dtype, solver: SolverName, max_steps: int
     ) -> Self:
-        options = design.options
-        steps = np.array(max_steps or options.max_steps, np.int32)
-        return cls(
-            as_array(tolerance, dtype),
-            steps,
-            SOLVERS[solver or options.solver],
-            loss_dtype(design, dtype, tolerance),
-        )
+        steps = np.array(max_steps, np.int32)
+        return cls(as_array(tolerance, dtype), steps, SOLVERS[solver], loss_dtype(design, dtype, tolerance))
 
 
 class Solution(eqx.Module):
-    """The result of `solve`."""
+    """The result of `solve`. Its params and objective can be differentiated."""
 
     params: Float[Array, " params"]
     objective: Float[Array, ""]
+    lam: Float[Array, ""]
     optimality: Float[Array, ""]
     """The length of a subgradient, in units where the loss has a curvature near one. Zero at the optimum."""
     converged: Bool[Array, ""]
@@ -76,16 +67,36 @@ def find_optimum(
     rows: Rows,
     lam: Float[Array, ""],
     term_weights: Float[Array, " terms"],
+    feature_ridge: Float[Array, "..."],
     allowed: Bool[Array, " terms"],
     start: Float[Array, " params"],
     settings: Settings,
 ) -> Solution:
     """Minimise the loss on `rows` plus the penalty."""
-    groups, strengths = objective.groups, lam * objective.term_weights * term_weights
+    strengths = Strengths(lam * objective.term_weights * term_weights, feature_ridge)
+    solution = _optimum(objective, rows, strengths, allowed, start, settings)
+    # Compiled code cannot raise, so a negative strength or count gives NaN.
+    valid = jnp.all(
+        jnp.array([jnp.all(each >= 0) for each in (lam, term_weights, feature_ridge, rows.counts)])
+    )
+    poison = jnp.where(valid, 0, jnp.nan).astype(lam.dtype)
+    return replace(
+        solution,
+        params=solution.params + poison,
+        objective=solution.objective + poison,
+        lam=lam,
+        converged=solution.converged & valid,
+    )
+
+
+@jax.custom_jvp
+def _optimum(
+    objective: Objective, rows: Rows, strengths: Strengths, allowed: Array, start: Array, settings: Settings
+) -> Solution:
     # The solver works on `params / scales`. A scale of zero holds a weight at zero.
-    term_scales = block_scales(objective.curvatures, objective.orders, strengths, ridge=objective.ridge)
+    groups, term_scales = objective.groups, objective.term_scales(strengths)
     scales = objective.spread(
-        term_scales * ~groups.covered(~allowed, groups.count), main_scales(objective.main_frequencies)
+        term_scales * ~groups.covered(~allowed, groups.count), objective.free_scales(strengths)
     )
     smooth_part = objective.smooth_part(rows, strengths, settings.loss_dtype)
 
@@ -93,9 +104,9 @@ def find_optimum(
         value, gradient = smooth_part(x * scales)
         return value, gradient * scales
 
-    radii = jnp.zeros_like(strengths) if objective.ridge else strengths
+    resolution = _RESOLUTION * settings.tolerance
     penalty = GroupNorm(
-        objective.block, groups.scaled(term_scales), radii, _RESOLUTION * settings.tolerance, groups.count
+        objective.block, groups.scaled(term_scales), objective.radii(strengths), resolution, groups.count
     )
     first = jnp.where(scales > 0, start / scales, 0.0)
     found = minimize(
@@ -106,4 +117,55 @@ def find_optimum(
         tolerance=settings.tolerance,
         max_steps=settings.max_steps,
     )
-    return Solution(found.x * scales, found.objective, found.optimality, found.converged, found.steps)
+    return Solution(
+        found.x * scales,
+        found.objective,
+        jnp.zeros_like(found.objective),
+        found.optimality,
+        found.converged,
+        found.steps,
+    )
+
+
+@_optimum.defjvp
+def _optimum_tangent(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
+    """Near the optimum the inactive terms stay zero, and the objective is smooth in all other params."""
+    objective, rows, strengths, allowed, _, _ = primals
+    solution, groups = _optimum(*primals), objective.groups
+    params = solution.params
+
+    def value_and_gradient(params: Array, inputs: tuple[Any, Any, Strengths]) -> tuple[Array, Array]:
+        counts, covariates, strengths = inputs
+        value, gradient = objective.smooth_part(
+            replace(rows, counts=counts, covariates=covariates), strengths
+        )(params)
+        penalty, pull = jax.value_and_grad(
+            lambda params: objective.radii(strengths) @ objective.group_norms(params)
+        )(params)
+        return value + penalty, gradient + pull
+
+    inputs, changes = ((own[1].counts, own[1].covariates, own[2]) for own in (primals, tangents))
+    _, (value_change, gradient_change) = jax.jvp(
+        lambda inputs: value_and_gradient(params, inputs), (inputs,), (changes,)
+    )
+
+    # Scaling by the penalty's own curvature keeps the system well conditioned beside a tiny group.
+    norms, radii = objective.group_norms(params), objective.radii(strengths)
+    held = groups.covered(~allowed | ((norms == 0) & (radii > 0)), groups.count)
+    stiffness = groups.sum_by_member(take(radii / jnp.where(norms > 0, norms, 1), groups.group), groups.count)
+    term_scales = jax.lax.rsqrt(objective.term_scales(strengths) ** -2 + stiffness)
+    scales = jax.lax.stop_gradient(objective.spread(term_scales * ~held, objective.free_scales(strengths)))
+    change = root_tangent(
+        lambda params: value_and_gradient(params, inputs)[1], params, gradient_change, scales
+    )
+
+    still = jax.tree.map(_no_change, solution)
+    return solution, replace(still, params=change, objective=value_change)
+
+
+def _no_change(value: Array) -> AnyArray:
+    return (
+        jnp.zeros_like(value)
+        if jnp.issubdtype(value.dtype, jnp.floating)
+        else np.zeros(value.shape, jax.dtypes.float0)
+    )

@@ -33,6 +33,7 @@ class Options:
     solver: SolverName = "auto"
     tolerance: float | None = None
     max_steps: int = 10_000
+    devices: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LossName)

@@ -1,6 +1,6 @@
 """Learn hierarchical log-linear models at many lams."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jaxhllm.data.table import CountsLike, TableLike
 from jaxhllm.hierarchical.controller import Controller
 from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.lanes import lanes_that_fit
 from jaxhllm.hierarchical.options import Options, check_count, check_number
@@ -43,7 +44,7 @@ def fit_path(
     [(0.3, []), (0.003, [(0, 1)])]
     """
     grid = _Grid(lams, n_lams, lam_ratio)
-    return _follow(Design.read(table, counts, Options(**options)), grid, progress, lanes=None)
+    return _follow(Design.read(table, counts, Options(**options)), grid, progress, 1, None)
 
 
 def sweep(
@@ -53,6 +54,7 @@ def sweep(
     n_lams: int = 20,
     lam_ratio: float = 0.01,
     lanes: int | None = None,
+    devices: Sequence[Any] | None = None,
     counts: CountsLike = None,
     progress: bool | None = None,
     **options: Any,
@@ -60,7 +62,7 @@ def sweep(
     """The answers of `fit_path`, from solves that take many lams at once under `vmap`.
 
     `lanes` lams share one solve and one working set. By default that is 8 on a CPU, and on an accelerator
-    as many as fit in its memory.
+    as many as fit in its memory. With `devices`, the lanes are divided among them.
 
     >>> rows = [[0, 0]] * 4 + [[1, 1]] * 4 + [[0, 1], [1, 0]]
     >>> [model.terms for model in sweep(rows, lams=[0.5, 0.1])]
@@ -69,8 +71,11 @@ def sweep(
     grid = _Grid(lams, n_lams, lam_ratio)
     if lanes is not None:
         check_count("lanes", lanes)
+    spread = Devices(devices)
+    if spread.across_processes:
+        raise ValueError("A sweep spreads its lanes over one process's devices. Pass jax.local_devices().")
     design = Design.read(table, counts, Options(**options))
-    return _follow(design, grid, progress, lanes=lanes or lanes_that_fit(design))
+    return _follow(design, grid, progress, lanes or lanes_that_fit(design) * spread.count, spread)
 
 
 def first_lam(controller: Controller) -> float:
@@ -107,17 +112,18 @@ class _Grid:
         return self.given or (first_lam(controller) * self.shares).tolist()
 
 
-def _follow(design: Design, grid: _Grid, progress: bool | None, lanes: int | None) -> Path:
-    """Fit from the largest lam down, `lanes` at a time under vmap, or one by one if that is None."""
+def _follow(design: Design, grid: _Grid, progress: bool | None, lanes: int, batched: Devices | None) -> Path:
+    """Fit from the largest lam down, `lanes` at a time."""
     models = {}
     with jax.enable_x64(True), Progress(len(grid), shown=progress) as bar:
-        controller = Controller(design, batched=lanes is not None, on_round=bar.describe)
+        controller = Controller(design, batched=batched, on_round=bar.describe)
         lams = grid.lams(controller)
         descending = sorted(set(lams), reverse=True)
-        batches = np.array_split(descending, -(-len(descending) // (lanes or 1)))
+        batches = np.array_split(descending, -(-len(descending) // lanes))
+        # Every batch has the same length, so that they share one compiled solve.
+        length = len(batches[0]) + -len(batches[0]) % (batched.count if batched else 1)
         for batch in batches:
-            # Every batch is as long as the first, so that they share one compiled solve.
-            filled = np.pad(batch, (0, len(batches[0]) - len(batch)), mode="edge").tolist()
+            filled = np.pad(batch, (0, length - len(batch)), mode="edge").tolist()
             controller = controller.branch([-1] * len(filled))
             for optimum in controller.fit(filled)[: len(batch)]:
                 models[optimum.lam] = to_model(optimum)

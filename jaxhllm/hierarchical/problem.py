@@ -12,15 +12,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jaxhllm.arrays import AnyArray, as_array, namespace, sum_by
-from jaxhllm.data.table import CountsLike, TableLike, read_table
+from jaxhllm.data.table import CountsLike, TableLike, read_table, with_features
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import all_terms, closure
+from jaxhllm.hierarchical.conditional import ConditionalDesign, ConditionalObjective
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms
-from jaxhllm.hierarchical.objective import Objective
+from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum
 from jaxhllm.hierarchical.options import Options, SolverName, check_choice, check_number
-from jaxhllm.hierarchical.precision import default_tolerance
+from jaxhllm.hierarchical.precision import solve_tolerance
 from jaxhllm.losses.interface import Room
 from jaxhllm.losses.rows import Rows
 
@@ -29,7 +30,9 @@ class Problem(eqx.Module):
     """Rows and a fixed list of candidate terms, as a pytree.
 
     The candidates are all terms up to `max_order`, or the given `terms` with their sub-terms. The other
-    keywords are those of `fit`.
+    keywords are those of `fit`. With `features`, the table's columns are labels that are modelled given
+    them: main effects are linear in the features, with a ridge of `feature_ridge`, and with `feature_terms`
+    so are the terms.
 
     >>> problem = Problem([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 1]], max_order=2)
     >>> problem.terms
@@ -39,6 +42,7 @@ class Problem(eqx.Module):
     objective: Objective
     rows: Rows
     row_places: Int[AnyArray, " table_rows"]
+    feature_ridge: Float[AnyArray, ""]
     design: Design = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
 
@@ -48,9 +52,18 @@ class Problem(eqx.Module):
         *,
         terms: Iterable[Sequence[Hashable]] | None = None,
         counts: CountsLike = None,
+        features: Float[AnyArray, "rows covariates"] | None = None,
+        feature_terms: bool = False,
+        feature_ridge: float = 0.01,
         **options: Any,
     ) -> None:
-        design = Design.read(table, counts, Options(**options))
+        checked = Options(**options)
+        dataset = read_table(table, counts, missing=checked.missing)
+        design = (
+            Design(dataset, checked)
+            if features is None
+            else ConditionalDesign(with_features(dataset, features), checked, feature_terms=feature_terms)
+        )
         _require_fixed(design, design.rows)
         if terms is None:
             check_all_terms(design)
@@ -60,18 +73,32 @@ class Problem(eqx.Module):
             check_terms(design, candidates)
         allowed = filter(design.allows, closure([*candidates, *design.forced]))
         layout = design.layout(sorted(allowed, key=lambda term: (len(term), design.in_table(term))))
-        self._build(design, layout, lambda _, length: max(length, 1))
+        rows = design.devices.placed([design.rows])[0] if design.devices.mesh else design.rows
+        self._build(
+            design,
+            layout,
+            lambda _, length: max(length, 1),
+            rows,
+            check_number("feature_ridge", feature_ridge),
+        )
 
     @classmethod
     def padded(cls, design: Design, layout: Layout, room: Room) -> "Problem":
         """The problem over a working set, padded so that it shares its compiled solve with others."""
         problem = object.__new__(cls)
-        problem._build(design, layout, room)
+        problem._build(design, layout, room, design.rows, 0.0)
         return problem
 
-    def _build(self, design: Design, layout: Layout, room: Room) -> None:
-        objective = Objective.of(design, layout, room)
-        fields = {"objective": objective, "rows": design.rows, "row_places": design.row_places}
+    def _build(self, design: Design, layout: Layout, room: Room, rows: Rows, feature_ridge: float) -> None:
+        objective = (ConditionalObjective if isinstance(design, ConditionalDesign) else Objective).of(
+            design, layout, room
+        )
+        fields = {
+            "objective": objective,
+            "rows": rows,
+            "row_places": design.row_places,
+            "feature_ridge": np.array(feature_ridge),
+        }
         for name, value in (fields | {"design": design, "layout": layout}).items():
             object.__setattr__(self, name, value)
 
@@ -80,12 +107,26 @@ class Problem(eqx.Module):
         """The candidates, in the order that `term_weights`, `mask` and `term_norms` follow."""
         return [self.design.variables.named(self.design.in_table(term)) for term in self.layout.terms]
 
-    def with_data(self, table: TableLike, counts: CountsLike = None) -> "Problem":
+    @property
+    def orders(self) -> Int[np.ndarray, " terms"]:
+        """The order of each candidate."""
+        return self.layout.orders
+
+    def initial_params(self) -> Float[Array, " params"]:
+        """The params of the model in which the columns are independent."""
+        return jnp.asarray(self.objective.independence())
+
+    def with_data(
+        self,
+        table: TableLike,
+        counts: CountsLike = None,
+        *,
+        features: Float[AnyArray, "rows covariates"] | None = None,
+    ) -> "Problem":
         """The same terms and params on other rows, which are encoded on the host."""
         design = self.design
-        rows, places = design.encode(
-            read_table(table, counts, design.variables, missing=design.options.missing)
-        )
+        dataset = read_table(table, counts, design.variables, missing=design.options.missing)
+        rows, places = design.encode(dataset if features is None else with_features(dataset, features))
         _require_fixed(design, rows)
         (rows,) = design.counted(rows, [np.asarray(rows.counts)])
         return eqx.tree_at(lambda problem: problem.row_places, self.with_rows(rows), places)
@@ -100,6 +141,16 @@ class Problem(eqx.Module):
         return self.with_rows(
             replace(self.rows, counts=counts, pseudo_count=np.array(self.design.pseudo_count))
         )
+
+    def with_features(self, features: Float[AnyArray, "rows covariates"]) -> "Problem":
+        """The same rows with new features, such as a network's output. This can be traced."""
+        shape = (len(self.row_places), 0 if self.rows.covariates is None else len(self.rows.covariates))
+        if jnp.shape(features) != shape or not shape[1]:
+            raise ValueError(
+                f"features has shape {jnp.shape(features)}, but the problem was made with {shape}."
+            )
+        padding = ((0, 0), (0, len(self.rows.counts) - shape[0]))
+        return self.with_rows(replace(self.rows, covariates=jnp.pad(jnp.asarray(features, float).T, padding)))
 
     def with_rows(self, rows: Rows) -> "Problem":
         """The same terms on rows that are already encoded."""
@@ -123,6 +174,7 @@ def solve(
     start: Float[AnyArray, " params"] | None = None,
     term_weights: Float[AnyArray, " terms"] | None = None,
     mask: Bool[AnyArray, " terms"] | None = None,
+    feature_ridge: Any = None,
     solver: SolverName | None = None,
     tolerance: ScalarLike | None = None,
     max_steps: int | None = None,
@@ -131,7 +183,8 @@ def solve(
 
     `term_weights` multiply each term's share of the penalty. Terms where `mask` is false are held at zero,
     and so are their super-terms under the hierarchical penalty. `start` is the params of an earlier
-    solution. The other keywords replace the problem's own options.
+    solution. The other keywords replace the problem's own options. The solution can be differentiated in
+    `lam`, `term_weights`, `feature_ridge`, and the problem's weights and features.
 
     >>> problem = Problem([[0, 0], [1, 1], [1, 1], [0, 0], [0, 1]])
     >>> solution = solve(problem, 0.05)
@@ -140,25 +193,34 @@ def solve(
     """
     design, objective = problem.design, problem.objective
     check_choice("solver", solver or design.options.solver, SolverName)
-    if not isinstance(lam, jax.core.Tracer):
-        lam = check_number("lam", lam)
-    dtype = jax.dtypes.canonicalize_dtype(objective.curvatures.dtype)
-    terms, padded = len(problem.layout.terms), len(objective.term_weights)
+    lam = lam if isinstance(lam, jax.core.Tracer) else check_number("lam", lam)
+    dtype = _dtype(problem)
+    tolerance = solve_tolerance(design, dtype) if tolerance is None else tolerance
     return find_optimum(
         objective,
         problem.rows,
         as_array(lam, dtype),
-        _per_term("term_weights", term_weights, terms, padded, dtype),
-        _per_term("mask", mask, terms, padded, np.dtype(bool)),
+        _per_term("term_weights", term_weights, problem, dtype),
+        as_array(problem.feature_ridge if feature_ridge is None else feature_ridge, dtype),
+        _per_term("mask", mask, problem, np.dtype(bool)),
         as_array(objective.independence() if start is None else start, dtype),
         Settings.of(
-            design,
-            default_tolerance(design, lam, dtype) if tolerance is None else tolerance,
-            dtype,
-            solver,
-            max_steps,
+            design, tolerance, dtype, solver or design.options.solver, max_steps or design.options.max_steps
         ),
     )
+
+
+def strengths_of(
+    problem: Problem, lam: ScalarLike, term_weights: Float[AnyArray, " terms"] | None
+) -> Strengths:
+    weights = problem.objective.term_weights * _per_term(
+        "term_weights", term_weights, problem, _dtype(problem)
+    )
+    return Strengths(jnp.asarray(lam * weights), jnp.asarray(problem.feature_ridge))
+
+
+def _dtype(problem: Problem) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(problem.objective.curvatures.dtype))
 
 
 @jax.jit
@@ -174,7 +236,8 @@ def _require_fixed(design: Design, rows: Rows) -> None:
         )
 
 
-def _per_term(name: str, values: AnyArray | None, terms: int, padded: int, dtype: np.dtype) -> AnyArray:
+def _per_term(name: str, values: AnyArray | None, problem: Problem, dtype: np.dtype) -> AnyArray:
+    terms, padded = len(problem.layout.terms), len(problem.objective.term_weights)
     if values is None:
         return np.ones(padded, dtype)
     if np.shape(values) != (terms,):

@@ -51,7 +51,7 @@ class Search:
     """The terms that are tested for one table."""
 
     design: Design
-    name: Literal["boundary", "extended", "global", "frozen"]
+    name: Literal["boundary", "extended", "global", "frozen", "none"]
     on_grid: bool
     complete_order: int
     """Every term up to this order is tested."""
@@ -61,11 +61,13 @@ class Search:
     @classmethod
     def of(cls, design: Design) -> Self:
         asked, top = design.options.search, design.max_order
-        on_grid = design.uses_states or design.grid_work <= _AFFORDABLE_STATES
+        # Only the loss over all states knows about covariates, and only the other about shards.
+        plain = design.rows.covariates is None and design.rows.mesh is None
+        on_grid = design.uses_states or (plain and design.grid_work <= _AFFORDABLE_STATES)
         if asked in ("auto", "global") and (on_grid or _within(design, top, _AFFORDABLE)):
             return cls(design, "global", on_grid, top)
         if asked == "global":
-            on_grid = design.grid_work <= MAX_STATES
+            on_grid = plain and design.grid_work <= MAX_STATES
             if not on_grid and not _within(design, top, _POSSIBLE):
                 terms = sum(sum_of_products([1] * len(design.columns), top)[2:])
                 raise ValueError(
@@ -85,6 +87,8 @@ class Search:
     @property
     def proved(self) -> str:
         """Over which terms a converged fit is optimal, in words."""
+        if self.name == "none":
+            return "the given terms"
         if self.complete_order >= len(self.design.columns):
             return "all terms"
         complete = f"all terms up to order {self.complete_order}"
@@ -232,6 +236,6 @@ def _within(design: Design, order: int, limits: tuple[float, float]) -> bool:
     basis, variables = design.basis, len(design.columns)
     parents = sum(sum_of_products([1] * variables, max(order - 1, 1))[1:])
     monomials = basis.channels * sum(sum_of_products(basis.widths, max(order - 1, 1))[1:])
-    multiplications = monomials * basis.features * len(design.rows.counts)
+    multiplications = design.copies * monomials * basis.features * len(design.rows.counts)
     quick = multiplications <= limits[0] or monomials <= _AFFORDABLE_EVALUATIONS * basis.width
     return order <= 2 or (quick and max(parents * variables, order * monomials) <= limits[1])

@@ -39,11 +39,11 @@ def possible_levels(
     sizes: tuple[int, ...], impossible: Sequence[ImpossibleCells], codes: Int[Array, "variables rows"]
 ) -> Bool[AnyArray, "variables levels #rows"]:
     """The levels that each variable has, less those that the rest of the row rules out. Its own level stays."""
-    levels = np.arange(max((2, *sizes)))[:, None]
+    levels = np.arange(max((2, *sizes)))[None, :, None]
     exists = levels < np.array(sizes)[:, None, None]
     if not impossible:
         return exists
-    return exists & ((conditional_logits(impossible, codes, len(levels)) == 0) | (codes[:, None] == levels))
+    return exists & ((conditional_logits(impossible, codes, levels.size) == 0) | (codes[:, None] == levels))
 
 
 def pseudo_losses(
@@ -73,7 +73,9 @@ def conditional_loss(
     """`-log p(observed level)`. A share `unseen` of each row is read as having another level."""
     levels = log_odds.shape[1] + 1
     possible = possible[:, :levels]
-    targets = (codes[:, None] == np.arange(1, levels, dtype=codes.dtype)[:, None]).astype(log_odds.dtype)
+    targets = (codes[:, None] == np.arange(1, levels, dtype=codes.dtype)[None, :, None]).astype(
+        log_odds.dtype
+    )
     if unseen is not None:
         moved = unseen.astype(log_odds.dtype)[:, :levels, None] * possible
         targets = targets * (1 - jnp.sum(moved, axis=1, keepdims=True)) + moved[:, 1:]

@@ -19,13 +19,14 @@ from jaxhllm.factors.layout import Layout
 from jaxhllm.losses.conditionals import LogOdds, pseudo_losses
 from jaxhllm.losses.interface import Room, ValueAndGrad
 from jaxhllm.losses.rows import Rows
+from jaxhllm.losses.sharding import over_shards
 from jaxhllm.losses.tiles import Tiles, products
 
 # A chunk fits the cache of a CPU, or keeps an accelerator busy.
 _CPU_CHUNK_ROWS, _ACCELERATOR_CHUNK_ROWS = 2**10, 2**15
 
 # Main effects, the matrix of pairs and the tiles' matrices.
-Operands = tuple[Array, Array, Array]
+Operands = tuple[Any, ...]
 
 
 class FieldLoss(eqx.Module):
@@ -46,65 +47,88 @@ class FieldLoss(eqx.Module):
         return cls(pad_indices(cells, room("coefficients", len(cells))), Tiles.of(layout, room), basis)
 
     def on(self, rows: Rows) -> ValueAndGrad:
-        sum_over_chunks = self._chunked(rows)
+        sum_over_rows = self._summed(rows)
 
-        def on_chunk(operands: Operands, features: Array, loss: Callable) -> tuple[Array, Operands]:
-            return jax.value_and_grad(lambda operands: loss(self._fields(operands, features)))(operands)
+        def on_chunk(
+            operands: Operands, features: Array, covariates: Any, loss: Callable
+        ) -> tuple[Array, Operands]:
+            return jax.value_and_grad(lambda operands: loss(self._fields(operands, features, covariates)))(
+                operands
+            )
 
         def value_and_grad(coefficients: Array) -> tuple[Array, Array]:
             operands, pull_back = jax.vjp(self.operands, coefficients)
-            value, gradient = sum_over_chunks(on_chunk, operands)
+            value, gradient = sum_over_rows(on_chunk, operands)
             return value, pull_back(gradient)[0]
 
         return value_and_grad
 
     def row_losses(self, coefficients: Float[Array, " coefficients"], rows: Rows) -> Float[Array, " rows"]:
-        operands = self.operands(coefficients)
+        def on_shard(operands: Operands, per_row: tuple) -> Array:
+            def on_chunk(chunk: tuple) -> Array:
+                return pseudo_losses(
+                    self.basis, self.log_odds(operands, *chunk), chunk[0], rows.impossible, None
+                )
 
-        @jax.checkpoint
-        def on_chunk(codes: Array) -> Array:
-            return pseudo_losses(self.basis, self.log_odds(operands, codes), codes, rows.impossible, None)
+            return jax.lax.map(on_chunk, jax.tree.map(in_chunks, per_row)).reshape(-1)[: per_row[0].shape[1]]
 
-        return jax.lax.map(on_chunk, in_chunks(rows.codes)).reshape(-1)[: len(rows.counts)]
+        per_row = rows.codes, rows.covariates
+        return over_shards(on_shard, self.operands(coefficients), per_row, rows.mesh, summed=False)[
+            : len(rows.counts)
+        ]
 
-    def log_odds(self, operands: Operands, codes: Int[Array, "variables rows"]) -> LogOdds:
-        return self._log_odds(self._fields(operands, self._features(codes, operands[0].dtype)))
+    def log_odds(
+        self, operands: Operands, codes: Int[Array, "variables rows"], covariates: Any = None
+    ) -> LogOdds:
+        return self._log_odds(self._fields(operands, *self._inputs(operands, codes, covariates)))
 
     def extension_gradients(
         self, coefficients: Float[Array, " coefficients"], rows: Rows, parents: Int[Array, "depth parents"]
-    ) -> Float[Array, "parents features"]:
+    ) -> Float[Array, "copies parents features"]:
         """The gradient in the coefficient of each parent monomial times each feature."""
 
-        def on_chunk(operands: Operands, features: Array, loss: Callable) -> Array:
-            residuals = jax.grad(loss)(self._fields(operands, features))
-            tangents = jnp.concatenate([residuals, jnp.zeros_like(residuals[:1])])
-            values, changes = jax.jvp(lambda features: products(features, parents), (features,), (tangents,))
-            return dot(values, residuals.T) + dot(changes, features[:-1].T)
+        def on_chunk(operands: Operands, features: Array, covariates: Any, loss: Callable) -> Array:
+            return self._extensions(
+                jax.grad(loss)(self._fields(operands, features, covariates)), features, parents, covariates
+            )
 
-        return self._chunked(rows)(on_chunk, self.operands(coefficients))
+        return self._summed(rows)(on_chunk, self.operands(coefficients))
 
-    def _chunked(self, rows: Rows) -> Callable[[Callable, Operands], Any]:
-        """A function that adds up `on_chunk(operands, features, loss of the fields)` over all rows."""
-        chunks, unseen = (in_chunks(rows.codes), in_chunks(rows.shares)), rows.unseen_shares(self.basis.sizes)
+    def _extensions(self, residuals: Array, features: Array, parents: Array, covariates: Any) -> Array:
+        tangents = jnp.concatenate([residuals, jnp.zeros_like(residuals[:1])])
+        values, changes = jax.jvp(lambda features: products(features, parents), (features,), (tangents,))
+        return (dot(values, residuals.T) + dot(changes, features[:-1].T))[None]
 
-        def sum_over_chunks(on_chunk: Callable, operands: Operands) -> Any:
-            dtype = operands[0].dtype
+    def _summed(self, rows: Rows) -> Callable[[Callable, Operands], Any]:
+        """A function that adds up `on_chunk(operands, features, covariates, loss of the fields)` over all rows."""
+        per_row, unseen = (rows.codes, rows.covariates, rows.shares), rows.unseen_shares(self.basis.sizes)
 
+        def sum_over_rows(on_chunk: Callable, operands: Operands) -> Any:
             @jax.jit
-            def one(codes: Array, shares: Array) -> Any:
+            def one(operands: Operands, codes: Array, covariates: Any, shares: Array) -> Any:
                 def loss(fields: Array) -> Array:
                     losses = pseudo_losses(self.basis, self._log_odds(fields), codes, rows.impossible, unseen)
-                    return jnp.sum(losses * shares.astype(dtype))
+                    return jnp.sum(losses * shares.astype(losses.dtype))
 
-                return on_chunk(operands, self._features(codes, dtype), loss)
+                return on_chunk(operands, *self._inputs(operands, codes, covariates), loss)
 
-            def add(total: Any, chunk: tuple[Array, Array]) -> tuple[Any, None]:
-                return jax.tree.map(jnp.add, total, one(*chunk)), None
+            def on_shard(operands: Operands, per_row: tuple) -> Any:
+                # Differentiating the sum works each chunk again, so memory does not grow with the rows.
+                @jax.checkpoint
+                def add(total: Any, chunk: tuple) -> tuple[Any, None]:
+                    return jax.tree.map(jnp.add, total, one(operands, *chunk)), None
 
-            shapes = one.eval_shape(chunks[0][0], chunks[1][0])
-            return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), chunks)[0]
+                chunks = jax.tree.map(in_chunks, per_row)
+                shapes = one.eval_shape(operands, *jax.tree.map(lambda values: values[0], chunks))
+                return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), chunks)[0]
 
-        return sum_over_chunks
+            return over_shards(on_shard, operands, per_row, rows.mesh, summed=True)
+
+        return sum_over_rows
+
+    def _inputs(self, operands: Operands, codes: Array, covariates: Any) -> tuple[Array, Any]:
+        dtype = operands[0].dtype
+        return self._features(codes, dtype), None if covariates is None else covariates.astype(dtype)
 
     def operands(self, coefficients: Float[Array, " coefficients"]) -> Operands:
         basis = self.basis
@@ -122,7 +146,7 @@ class FieldLoss(eqx.Module):
         level = level.astype(codes.dtype)[:, None]
         return jnp.where(own < level, before, jnp.where(own == level, at, 0))
 
-    def _fields(self, operands: Operands, features: Array) -> Float[Array, "features rows"]:
+    def _fields(self, operands: Operands, features: Array, covariates: Any) -> Float[Array, "features rows"]:
         mains, pairs, matrices = operands
         if self.basis.channels == 1:
             fields = dot(pairs[0], features[:-1])

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import AnyArray, sum_by
@@ -28,6 +29,10 @@ class Rows(eqx.Module):
     """The count given to each level that no counted row has. None promises that there is no such level."""
     impossible: tuple[ImpossibleCells, ...] = ()
     completions: Completions | None = None
+    covariates: Float[AnyArray, "covariates rows"] | None = None
+    """For a conditional model, the numeric features of each row."""
+    mesh: Mesh | None = eqx.field(static=True, default=None)
+    """The devices among which the pseudo-likelihood divides the rows."""
 
     @property
     def shares(self) -> Float[Array, " rows"]:

@@ -31,14 +31,16 @@ def term_label(term: tuple[Hashable, ...]) -> str:
     )
 
 
-def as_text(variables: Variables, strengths: Strengths, report: Report) -> str:
-    heading, rows, footing = _parts(variables, strengths, report)
+def as_text(
+    variables: Variables, strengths: Strengths, report: Report, *, most: int | None = _MOST_TERMS
+) -> str:
+    heading, rows, footing = _parts(variables, strengths, report, most)
     table = [f"{strength:>9}  {label}" for label, strength in [("term", "strength"), *rows]] if rows else []
     return "\n".join([*heading, *table, *footing])
 
 
 def as_html(variables: Variables, strengths: Strengths, report: Report) -> str:
-    heading, rows, footing = _parts(variables, strengths, report)
+    heading, rows, footing = _parts(variables, strengths, report, _MOST_TERMS)
     cells = "".join(
         f"<tr><td style='text-align:left'>{escape(label)}</td><td>{value}</td></tr>" for label, value in rows
     )
@@ -53,19 +55,19 @@ def as_html(variables: Variables, strengths: Strengths, report: Report) -> str:
 
 
 def _parts(
-    variables: Variables, strengths: Strengths, report: Report
+    variables: Variables, strengths: Strengths, report: Report, most: int | None
 ) -> tuple[list[str], list[tuple[str, str]], list[str]]:
     orders = Counter(len(term) for term in strengths)
     by_order = ", ".join(f"{count} of order {order}" for order, count in sorted(orders.items()))
     heading = [
-        f"Log-linear model of {len(variables)} columns with {len(strengths)} terms"
+        f"Log-linear model of {len(variables)} columns with {len(strengths)} term{'s' * (len(strengths) != 1)}"
         + (f" ({by_order})" if orders else ""),
         f"lam {report.lam:.4g}, {report.loss} loss, objective {report.objective:.6f}, "
         + (f"optimal over {report.proved}" if report.converged else "NOT CONVERGED"),
         *_findings(report),
     ]
     strongest = sorted(strengths, key=lambda term: -round(strengths[term], 6))
-    rows = [(term_label(term), f"{strengths[term]:.4f}") for term in strongest[:_MOST_TERMS]]
+    rows = [(term_label(term), f"{strengths[term]:.4f}") for term in strongest[:most]]
     hidden = len(strongest) - len(rows)
     return heading, rows, [f"... and {hidden} weaker terms; model.strengths has them all"] if hidden else []
 

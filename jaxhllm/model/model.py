@@ -1,7 +1,8 @@
 """The one fitted object that every discrete learner returns."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -20,9 +21,12 @@ from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.model import queries
 from jaxhllm.model.answers import Estimate, decode, like_rows
 from jaxhllm.model.display import as_html, as_text
+from jaxhllm.model.effects import effects
+from jaxhllm.model.exchange import to_networkx, write_uai
 from jaxhllm.model.queries import Columns, Given
 from jaxhllm.model.report import Report
 from jaxhllm.model.scoring import pseudo_log_prob
+from jaxhllm.model.storage import read_model, write_model
 from jaxhllm.model.structure import FixedFactors, with_table
 from jaxhllm.model.traceable import Traceable
 
@@ -83,7 +87,7 @@ class Model(eqx.Module):
 
     def pseudo_log_prob(self, rows: TableLike) -> Any:
         """For each complete row, the sum of `log p(column given all others)`. It is exact at any size."""
-        frame = as_frame(rows)
+        frame = as_frame(rows, self.variables)
         scores = pseudo_log_prob(self.factors, self.variables, self.variables.encode(frame))
         return like_rows(pd.Series(scores, frame.index, name="pseudo_log_prob"), rows)
 
@@ -173,6 +177,38 @@ class Model(eqx.Module):
         """
         return queries.independent(self._graph(), self.variables, a, b, given)
 
+    def effects(
+        self,
+        *,
+        coding: Literal["sum", "reference"] | None = None,
+        reference: Mapping[Hashable, Hashable] | None = None,
+        confidence: float = 0.95,
+    ) -> pd.DataFrame:
+        """One row for each cell of each main effect and term, summing to zero or against reference levels.
+
+        An unpenalised fit's effects come with standard errors, tests and intervals.
+        """
+        return effects(
+            self.variables,
+            self.factors,
+            self.report,
+            coding=coding,
+            reference=reference,
+            confidence=confidence,
+        )
+
+    def save(self, file: str | os.PathLike) -> None:
+        """Write the model to a file that `load` opens. An existing file survives a failed write."""
+        write_model(file, self.variables, self.factors, self.report)
+
+    def to_networkx(self, *, factor_nodes: bool = False) -> Any:
+        """The interaction graph. With `factor_nodes`, each term of order three or more is a node too."""
+        return to_networkx(self.variables, self.factors, factor_nodes=factor_nodes)
+
+    def to_uai(self, file: str | os.PathLike) -> None:
+        """Write the model as a Markov network in the UAI format, which pgmpy and many solvers read."""
+        write_uai(file, self.variables, self.factors)
+
     @property
     def traceable(self) -> Traceable:
         """The queries on integer codes, for use under `jit`, `vmap` and `grad`."""
@@ -194,7 +230,7 @@ class Model(eqx.Module):
 
     def encode(self, rows: TableLike) -> Int[np.ndarray, "rows variables"]:
         """Each cell's place among its column's levels, or -1 where it is missing."""
-        return self.variables.encode(as_frame(rows))
+        return self.variables.encode(as_frame(rows, self.variables))
 
     def decode(self, codes: Int[AnyArray, "rows variables"]) -> pd.DataFrame:
         """The labels of rows of codes, with gaps where they are -1."""
@@ -211,3 +247,8 @@ class Model(eqx.Module):
 
     def _repr_html_(self) -> str:
         return as_html(self.variables, self.strengths, self.report)
+
+
+def load(file: str | os.PathLike) -> Model:
+    """Open a file that `Model.save` wrote. Nothing in it is run as code."""
+    return Model(*read_model(file))

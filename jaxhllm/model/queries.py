@@ -27,7 +27,7 @@ MAX_MARGINAL_CELLS = 2**24
 
 
 def log_prob(engine: Engine, variables: Variables, rows: TableLike) -> Any:
-    frame = as_frame(rows)
+    frame = as_frame(rows, variables)
     codes = variables.encode(frame)
     blank = (codes == MISSING).all(axis=1)
     # A row with no observed cell is certain, which two separate estimates would only roughly say.
@@ -70,7 +70,7 @@ def most_probable(engine: Engine, variables: Variables, given: Given) -> pd.Seri
 
 
 def impute(engine: Engine, variables: Variables, rows: TableLike, *, draw: bool) -> Any:
-    frame = as_frame(rows)
+    frame = as_frame(rows, variables)
     codes = _encode_rows(engine, variables, frame)
     answer = engine.draws(codes) if draw else engine.modes(codes)
     filled = frame.copy()
@@ -81,7 +81,7 @@ def impute(engine: Engine, variables: Variables, rows: TableLike, *, draw: bool)
 
 
 def predict_proba(engine: Engine, variables: Variables, rows: TableLike, column: Hashable) -> pd.DataFrame:
-    target, frame = variables.position(column), as_frame(rows).copy(deep=False)
+    target, frame = variables.position(column), as_frame(rows, variables).copy(deep=False)
     frame[column] = np.nan
     answer = engine.marginals(_encode_rows(engine, variables, frame), [target])
     return labelled(pd.DataFrame(answer.values, frame.index, labels(variables, target)), answer)

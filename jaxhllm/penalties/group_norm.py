@@ -29,6 +29,7 @@ class GroupNorm(eqx.Module):
     resolution: Float[Array, ""]
     """A group whose norm is below this is set to exactly zero."""
     blocks: int = eqx.field(static=True)
+    prox_sweeps: int = eqx.field(static=True, default=_PROX_SWEEPS)
 
     def value(self, x: Float[Array, " size"]) -> Float[Array, ""]:
         return jnp.sum(self.radii * self.norms(x))
@@ -49,7 +50,7 @@ class GroupNorm(eqx.Module):
             step * self.radii,
             memory,
             resolution=self.resolution,
-            sweeps=_PROX_SWEEPS,
+            sweeps=self.prox_sweeps,
         )
         return self._rescale(x, factors), memory, jnp.linalg.norm(self.radii * errors)
 

@@ -1,6 +1,6 @@
 """Choose lam: walk down the path until the score has turned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import sqrt
 
@@ -9,9 +9,11 @@ from jaxtyping import Float
 
 from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.lanes import lanes_worth_batching
 from jaxhllm.hierarchical.path import first_lam
 from jaxhllm.model.report import Selection
 from jaxhllm.selection.scores import information_criterion, row_losses
+from jaxhllm.selection.splits import Folds
 
 _LAM_STEP = 0.6
 _MOST_LAMS = 30
@@ -29,32 +31,30 @@ _WEIGHT_COST, _FEATURE_COST, _PAIR_COST, _MONOMIAL_COST = 500, 3, 0.01, 0.2
 _AFFORDABLE_COST, _AFFORDABLE_RATIO = 6e6, 4
 DEBUG = False
 
-Counts = Float[np.ndarray, " distinct"]
-
 
 @dataclass(frozen=True)
 class Choice:
     selection: Selection
     lam: float
-    start: Controller
-    """One lane, on all the training rows, that starts near the solution at `lam`."""
+    lanes: Controller
+    """As it stood at `lam`."""
 
 
-def by_held_out_score(
-    controller: Controller, tests: Sequence[Counts], method: str, observations: float
-) -> Choice:
-    """`controller` has a lane for all training rows, then one for the rows outside each of `tests`."""
+def by_held_out_score(controller: Controller, folds: Folds) -> Choice:
+    """`controller` has a lane for each of `folds.counts`: all training rows, and then each fold's."""
     lanes = controller.branch(range(1, len(controller.scans)))
-    whole = controller.scans[0].problem.rows
-    # The best lam falls with the root of the rows, so a fold is fitted at the lam that stands for the table's.
-    stretch = sqrt(whole.counts.sum() / np.mean([scan.problem.rows.counts.sum() for scan in lanes.scans]))
-    weights = np.concatenate(tests) / np.sum(tests)
+    lanes.batched = (
+        lanes.design.devices if 1 < len(folds.tests) <= lanes_worth_batching(lanes.design) else None
+    )
+    # The best lam falls with the root of the rows, so a fold gets the lam that stands for the table's.
+    stretch = sqrt(folds.counts[0].sum() / np.mean([counts.sum() for counts in folds.counts[1:]]))
+    weights = np.concatenate(folds.tests) / np.sum(folds.tests)
 
     def losses_at(lam: float) -> Float[np.ndarray, " scored"]:
-        optima = lanes.fit([lam * stretch] * len(tests), rough=True)
+        optima = lanes.fit([lam * stretch] * len(folds.tests), rough=True)
         return np.concatenate([row_losses(lanes, optimum.scan) for optimum in optima])[weights > 0]
 
-    return _walk(lanes, first_lam(controller), losses_at, weights[weights > 0], observations, method)
+    return _walk(lanes, first_lam(controller), losses_at, weights[weights > 0], folds.scored, folds.method)
 
 
 def by_criterion(controller: Controller, method: str, observations: int) -> Choice:
@@ -78,33 +78,32 @@ def _walk(
     def standard_error(values: np.ndarray) -> float:
         return sqrt(weights @ (values - weights @ values) ** 2 / observations)
 
-    lams, losses, scores, best, start = [], [], [], 0, lanes.branch([0])
+    lams, losses, scores, best, at_best = [], [], [], 0, lanes
     held_out = method not in ("bic", "ebic")
     for step in range(_MOST_LAMS):
         lams.append(lam * _LAM_STEP**step)
         losses.append(losses_at(lams[-1]))
         scores.append(float(weights @ losses[-1]))
         if DEBUG:
-            import time
-
             print(
-                f"{time.process_time():.0f} {lams[-1]:.2g} {scores[-1]:.4f} se {standard_error(losses[-1]):.4f} {standard_error(losses[-1] - losses[best]):.4f} terms {len(lanes.scans[0].active)} params {len(lanes.scans[0].problem.layout.block)}/{len(lanes.scans[0].params)}"
+                f"{__import__('time').perf_counter() % 1000:.1f} {lams[-1]:.2g} {scores[-1]:.4f} se {standard_error(losses[-1]):.4f} terms {len(lanes.scans[0].active)} params {len(lanes.scans[0].problem.layout.block)}/{len(lanes.scans[0].params)} {lanes.search.name}"
             )
-        if scores[-1] < scores[best]:
-            best, start = step, lanes.branch([0])
+        if step == 0 or scores[-1] < scores[best]:
+            best, at_best = step, lanes.branch(range(len(lanes.scans)))
             if held_out and step > 2 and _next_gain(scores) < _SMALL_GAIN * standard_error(losses[-1]):
                 break
         elif lanes.active > lanes.design.forced:
-            clearly = held_out and scores[-1] - scores[best] > _CLEARLY * standard_error(
-                losses[-1] - losses[best]
-            )
-            if clearly or step - best >= (_PATIENCE if held_out else _CRITERION_PATIENCE):
+            margin = _CLEARLY * standard_error(losses[-1] - losses[best]) if held_out else np.inf
+            if scores[-1] > scores[best] + margin or step - best >= (
+                _PATIENCE if held_out else _CRITERION_PATIENCE
+            ):
                 break
         if lanes.search.frozen is None and _too_dear(lanes):
             lanes.freeze()
     errors = tuple(standard_error(each - losses[best]) for each in losses)
-    selection = Selection(method=method, lams=tuple(lams), scores=tuple(scores), errors=errors)
-    return Choice(selection, lams[best], start.branch([0], [np.asarray(lanes.design.rows.counts)]))
+    return Choice(
+        Selection(method=method, lams=tuple(lams), scores=tuple(scores), errors=errors), lams[best], at_best
+    )
 
 
 def _next_gain(scores: list[float]) -> float:
@@ -121,6 +120,6 @@ def _too_dear(lanes: Controller) -> bool:
     cost, rows = _WEIGHT_COST * layout.block_sizes[higher].sum(), len(lanes.scans[0].problem.rows.counts)
     if design.uses_states:
         return cost > max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * _FEATURE_COST * design.grid_work)
-    cost += _MONOMIAL_COST * rows * (higher * layout.orders)[layout.monomials.term].sum()
-    pairs = rows * basis.features * (_FEATURE_COST + _PAIR_COST * basis.width)
+    cost += _MONOMIAL_COST * rows * design.copies * (higher * layout.orders)[layout.monomials.term].sum()
+    pairs = rows * basis.features * (_FEATURE_COST + _PAIR_COST * basis.width * design.copies)
     return cost > max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * pairs)

@@ -11,7 +11,7 @@ from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term, faces, in_order
 from jaxhllm.hierarchical.controller import Controller
 from jaxhllm.hierarchical.export import to_factors
-from jaxhllm.selection.scores import appearances, degrees_of_freedom, row_losses
+from jaxhllm.selection.scores import appearances, row_losses
 
 # Refits keep this share of lam. That is too little to bias a test, and keeps separated cells finite.
 REFIT_SHARE = 0.02
@@ -79,7 +79,7 @@ class _Pruner:
 
         risk = min(_LARGEST_RISK, _RISK_TIMES_OBSERVATIONS / self.observations)
         risks = [risk / comb(len(self.design.columns), len(term)) for term in terms]
-        return chdtri(np.maximum(degrees_of_freedom(self.design, terms), 1), risks) * appearances(
+        return chdtri(np.maximum(self.design.degrees_of_freedom(terms), 1), risks) * appearances(
             self.design, terms
         )
 

@@ -29,21 +29,11 @@ def row_losses(controller: Controller, scan: Scan) -> Float[np.ndarray, " distin
 def information_criterion(controller: Controller, scan: Scan, observations: int, *, extended: bool) -> float:
     """BIC over twice the observations. The extended form (Chen and Chen) adds the cost of naming each term."""
     design, terms = controller.design, in_order(scan.active)
-    costs = degrees_of_freedom(design, terms) * log(observations) / 2
+    costs = design.degrees_of_freedom(terms) * log(observations) / 2
     if extended:
         costs += [log(comb(len(design.columns), len(term))) for term in terms]
     loss = np.average(row_losses(controller, scan), weights=design.rows.counts)
     return float(loss + costs @ appearances(design, terms) / observations)
-
-
-def degrees_of_freedom(design: Design, terms: Collection[Term]) -> Int[np.ndarray, " terms"]:
-    """The free parameters that each term adds to its sub-terms."""
-    layout = design.layout(terms)
-    if design.options.parameterization == "ising":
-        return np.ones(len(terms), np.int64)
-    # A weighted Ising term has no more than a table has, which is fewer than its labels on binary columns.
-    cells = [np.prod([design.basis.sizes[variable] - 1 for variable in term]) for term in terms]
-    return np.minimum(np.bincount(layout.monomials.term, minlength=len(terms)), cells).astype(np.int64)
 
 
 def appearances(design: Design, terms: Collection[Term]) -> Int[np.ndarray, " terms"]:

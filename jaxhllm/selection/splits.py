@@ -1,6 +1,7 @@
 """Folds and resamples of observations, as counts of a design's distinct rows."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from jaxhllm.hierarchical.design import Design
 
 # Up to this many observations are dealt out one by one, so that folds are equal in size.
 _MOST_DEALT = 2**22
+# select="auto" scores as many folds as hold this many observations.
+_ENOUGH_SCORED = 1000
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,19 @@ class Observations:
             row = np.flatnonzero(counts)
             number = np.ceil(counts[row]).astype(np.int64)
             return cls(row, number, counts[row] / number, len(counts))
+        return cls.of_rows(design, table_counts)
+
+    @classmethod
+    def of_rows(cls, design: Design, table_counts: Float[np.ndarray, " table_rows"]) -> Self:
+        """Each row of the table is one observation, with its count as a weight."""
         order = np.lexsort((table_counts, design.row_places))
         order = order[table_counts[order] > 0]
-        return cls(design.row_places[order], np.ones(len(order), np.int64), table_counts[order], len(counts))
+        return cls(
+            design.row_places[order],
+            np.ones(len(order), np.int64),
+            table_counts[order],
+            len(design.rows.counts),
+        )
 
     @property
     def total(self) -> int:
@@ -56,3 +69,38 @@ class Observations:
 
     def _counts(self, numbers: Int[np.ndarray, " entries"]) -> Float[np.ndarray, " distinct"]:
         return np.bincount(self.row, numbers * self.weight, self.distinct)
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Training and test counts of a design's distinct rows."""
+
+    method: str
+    counts: list[Float[np.ndarray, " distinct"]]
+    """Of all training rows, and then of those outside each test."""
+    tests: list[Float[np.ndarray, " distinct"]]
+    scored: float
+    """The observations in all tests."""
+
+    @classmethod
+    def split(cls, design: Design, observations: Observations, folds: int, select: str) -> Self:
+        """`select="cv"` scores every fold, "holdout" one, and "auto" as many as the score needs."""
+        if observations.total < folds:
+            raise ValueError(
+                f"lam cannot be chosen on {folds} folds of {observations.total} row(s). Pass lam."
+            )
+        parts = observations.folds(folds, np.random.default_rng(design.options.seed))
+        enough = min(folds, ceil(_ENOUGH_SCORED * folds / observations.total))
+        used = {"cv": folds, "holdout": 1, "auto": enough}[select]
+        trains = [np.sum(parts[:fold] + parts[fold + 1 :], axis=0) for fold in range(used)]
+        method = "cv" if used > 1 else "holdout"
+        return cls(
+            method, [np.asarray(design.rows.counts), *trains], parts[:used], observations.total * used / folds
+        )
+
+    @classmethod
+    def validation(cls, design: Design, counts: Float[np.ndarray, " last_rows"]) -> Self:
+        """The test is the last rows of the design's table, which have no training count."""
+        training = np.asarray(design.rows.counts)
+        test = np.bincount(design.row_places[-len(counts) :], counts, len(training))
+        return cls("validation", [training, training], [test], max(counts.sum(), len(counts)))

@@ -1,0 +1,5 @@
+"""Models of labels given features."""
+
+from jaxhllm.conditional.crf import HierarchicalCRF
+
+__all__ = ["HierarchicalCRF"]

@@ -1,0 +1,192 @@
+"""The hierarchical conditional random field, as a scikit-learn estimator."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float, Int
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxhllm.conditional.model import ConditionalModel
+from jaxhllm.conditional.tuning import tune
+from jaxhllm.data.table import as_frame, read_table, require_complete, with_features
+from jaxhllm.factors.layout import Parameterization
+from jaxhllm.hierarchical.conditional import ConditionalDesign
+from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.options import LossName, Options, check_count, check_number
+from jaxhllm.hierarchical.path import warn_unless_converged
+from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.inference.planning import plan
+from jaxhllm.model.model import Model
+from jaxhllm.selection.splits import Folds, Observations
+
+# Labels are predicted exactly if one row takes tables of at most this many cells. Otherwise they are sampled.
+_EXACT_CELLS = 2**19
+_CHAINS, _SWEEPS, _SHARPNESS = 128, 30, 4.0
+
+
+class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
+    """Predict several labels at once, and learn how they interact given the features.
+
+    `log p(y | x)` is a hierarchical log-linear model of the labels whose main effects are linear in the
+    standardised features, with a ridge of `feature_ridge`. With `feature_terms` the terms are too. A penalty
+    that is None is chosen by held-out likelihood. The other parameters are those of `fit`.
+
+    >>> random = np.random.default_rng(0)
+    >>> X = random.normal(size=(200, 2))
+    >>> first = X[:, 0] + random.normal(size=200) > 0
+    >>> Y = np.stack([first, first ^ (random.random(200) < 0.1)], axis=1).astype(int)
+    >>> crf = HierarchicalCRF(lam=0.02, feature_ridge=0.01).fit(X, Y)
+    >>> crf.terms_, crf.predict([[2.0, 0.0], [-2.0, 0.0]]).tolist()
+    ([(0, 1)], [[1, 1], [0, 0]])
+    """
+
+    def __init__(
+        self,
+        *,
+        lam: float | None = None,
+        feature_ridge: float | None = None,
+        feature_terms: bool = False,
+        max_order: int | None = None,
+        loss: LossName = "auto",
+        parameterization: Parameterization = "full",
+        folds: int = 5,
+        seed: int = 0,
+    ) -> None:
+        self.lam, self.feature_ridge, self.feature_terms = lam, feature_ridge, feature_terms
+        self.max_order, self.loss, self.parameterization = max_order, loss, parameterization
+        self.folds, self.seed = folds, seed
+
+    def fit(self, X: Any, Y: Any, sample_weight: Any = None) -> Self:
+        """`Y` has one column for each label, with any levels."""
+        options = Options(
+            max_order=self.max_order, loss=self.loss, parameterization=self.parameterization, seed=self.seed
+        )
+        lam = None if self.lam is None else check_number("lam", self.lam)
+        ridge = None if self.feature_ridge is None else check_number("feature_ridge", self.feature_ridge)
+        check_count("folds", self.folds, least=2)
+        features = np.asarray(validate_data(self, X, dtype=float))
+        dataset = with_features(read_table(_as_labels(Y), sample_weight), features)
+        self.mean_ = np.average(features, axis=0, weights=dataset.counts)
+        spread = np.sqrt(np.average((features - self.mean_) ** 2, axis=0, weights=dataset.counts))
+        self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, np.inf)
+        dataset = replace(dataset, features=(features - self.mean_) / self.scale_)
+        design = ConditionalDesign(dataset, options, feature_terms=self.feature_terms)
+
+        with jax.enable_x64(True):
+            if lam is None or ridge is None:
+                # Weights that are whole numbers still belong to one row each, which must not be split.
+                folds = Folds.split(design, Observations.of_rows(design, dataset.counts), self.folds, "cv")
+                optimum, ridge, selection = tune(Controller(design, folds.counts), folds, lam, ridge)
+            else:
+                controller, selection = Controller(design), None
+                controller.feature_ridge = ridge
+                (optimum,) = controller.fit([lam])
+            self.model_ = ConditionalModel.of(optimum, ridge)
+        intercept = self.model_.intercept
+        warn_unless_converged([intercept])
+        self.lam_, self.feature_ridge_, self.terms_ = optimum.lam, ridge, intercept.terms
+        self.report_ = replace(intercept.report, selection=selection)
+        self.classes_ = [pd.Series(levels).to_numpy() for levels in intercept.variables.levels]
+        self._labels_like = (
+            "frame" if isinstance(Y, pd.DataFrame) else "vector" if np.ndim(Y) == 1 else "matrix"
+        )
+        graph = FactorGraph.of(intercept.factors, intercept.variables.sizes)
+        self.exact_ = plan(graph, 2 ** len(intercept.variables) - 1, limit=_EXACT_CELLS) is not None
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """The most probable labels of each row, jointly, in the form of the `Y` that was fitted."""
+        features = self._standardised(X)
+        labels = self.model_.intercept.decode(
+            self.model_.for_each_row(_mode if self.exact_ else _sampled_mode, features)
+        )
+        if self._labels_like == "frame":
+            return labels.set_axis(X.index) if isinstance(X, pd.DataFrame) else labels
+        return labels.to_numpy()[:, 0] if self._labels_like == "vector" else labels.to_numpy()
+
+    def predict_proba(self, X: Any) -> Any:
+        """For each label, an array with the probability of each of its `classes_` in each row."""
+        features = self._standardised(X)
+        shares = self.model_.for_each_row(_marginals if self.exact_ else _sampled_marginals, features)
+        each = [shares[:, label, : len(classes)] for label, classes in enumerate(self.classes_)]
+        return each[0] if self._labels_like == "vector" else each
+
+    def log_prob(self, X: Any, Y: Any) -> Float[np.ndarray, " rows"]:
+        """`log p(y | x)` of each row."""
+        features, codes = self._rows(X, Y)
+        if not self.exact_:
+            raise ValueError("The labels are too densely linked for an exact log_prob. Use pseudo_log_prob.")
+        return self.model_.for_each_row(_log_prob, features, codes)
+
+    def pseudo_log_prob(self, X: Any, Y: Any) -> Float[np.ndarray, " rows"]:
+        """The sum over labels of `log p(label | x, all other labels)`. It works for any number of labels."""
+        return self.model_.for_each_row(_pseudo_log_prob, *self._rows(X, Y))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose labels are all predicted right."""
+        predicted, true = (self._rows(X, labels)[1] for labels in (self.predict(X), y))
+        return float(np.average((predicted == true).all(axis=1), weights=sample_weight))
+
+    def model_at(self, x: Any) -> Model:
+        """The model of the labels for one row of features, with all the queries of any `Model`."""
+        row = x.to_frame().T if isinstance(x, pd.Series) else np.reshape(x, (1, -1))
+        features = self._standardised(row)
+        return self.model_.at(features[0])
+
+    def _standardised(self, X: Any) -> Float[np.ndarray, "rows covariates"]:
+        check_is_fitted(self)
+        if isinstance(X, pd.DataFrame) and set(getattr(self, "feature_names_in_", ())) == set(X.columns):
+            X = X[self.feature_names_in_]  # pyright: ignore
+        return (np.asarray(validate_data(self, X, dtype=float, reset=False)) - self.mean_) / self.scale_
+
+    def _rows(
+        self, X: Any, Y: Any
+    ) -> tuple[Float[np.ndarray, "rows covariates"], Int[np.ndarray, "rows labels"]]:
+        features = self._standardised(X)
+        codes = self.model_.intercept.encode(_as_labels(Y))
+        require_complete(codes, self.model_.intercept.variables)
+        if len(codes) != len(features):
+            raise ValueError(
+                f"X has {len(features)} rows and Y has {len(codes)}. They must have the same rows."
+            )
+        return features, codes
+
+
+def _as_labels(Y: Any) -> pd.DataFrame:
+    Y = Y.toarray() if hasattr(Y, "toarray") else Y
+    return as_frame(np.asarray(Y)[:, None] if np.ndim(Y) == 1 else Y)
+
+
+def _mode(model: Model) -> Array:
+    return model.traceable.most_probable()
+
+
+def _marginals(model: Model) -> Array:
+    return model.traceable.marginals()
+
+
+def _log_prob(model: Model, codes: Array) -> Array:
+    return model.traceable.log_prob(codes)
+
+
+def _pseudo_log_prob(model: Model, codes: Array) -> Array:
+    return model.traceable.pseudo_log_prob(codes)
+
+
+def _draws(model: Model) -> Int[Array, "chains labels"]:
+    return model.traceable.sample(jax.random.key(0), _CHAINS, sweeps=_SWEEPS)
+
+
+def _sampled_mode(model: Model) -> Array:
+    """The best of some draws from the model made sharper, which has the same mode."""
+    draws = _draws(jax.tree.map(lambda leaf: _SHARPNESS * leaf, model))
+    return draws[jnp.argmax(model.traceable.energy(draws))]
+
+
+def _sampled_marginals(model: Model) -> Array:
+    return jax.nn.one_hot(_draws(model), max(model.variables.sizes)).mean(axis=0)

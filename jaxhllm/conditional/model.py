@@ -1,0 +1,85 @@
+"""A fitted model of labels given features: for each row of features, an ordinary `Model`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhllm.arrays import PRECISION, AnyArray, pad
+from jaxhllm.factors.tensors import TableFactors
+from jaxhllm.hierarchical.conditional import ConditionalLayout, ConditionalObjective
+from jaxhllm.hierarchical.controller import Optimum
+from jaxhllm.hierarchical.export import main_effects, to_factors, to_model
+from jaxhllm.model.model import Model
+
+_CHUNK_ROWS = 128
+
+
+class ConditionalModel(eqx.Module):
+    """`at(features)` is the model of one row's labels. It can be traced."""
+
+    intercept: Model
+    main_slopes: Float[AnyArray, "covariates variables levels"]
+    term_slopes: tuple[Float[AnyArray, "covariates factors ..."], ...]
+    """For each batch of the intercept's factors, or empty if the terms do not depend on the features."""
+
+    @classmethod
+    def of(cls, optimum: Optimum, feature_ridge: float) -> Self:
+        scan = optimum.scan
+        design, layout, objective = scan.search.design, scan.problem.layout, scan.problem.objective
+        assert isinstance(layout, ConditionalLayout)
+        assert isinstance(objective, ConditionalObjective)
+        slopes, copies = objective.split(scan.params)
+        factors = [
+            to_factors(design, layout.plain, own, scan.active, centred=not index)
+            for index, own in enumerate(copies)
+        ]
+        levels = max(design.variables.sizes)
+        mains = [[pad(table, levels) for table in main_effects(design, own)] for own in slopes.T]
+        term_slopes = tuple(
+            np.stack([batch.tables for batch in batches]) for batches in zip(*factors[1:], strict=True)
+        )  # pyright: ignore
+        model = to_model(optimum, factors=factors[0])
+        report = replace(
+            model.report, objective=model.report.objective + feature_ridge * float(np.sum(slopes**2))
+        )
+        return cls(Model(model.variables, model.factors, report), np.array(mains), term_slopes)
+
+    def at(self, features: Float[AnyArray, " covariates"]) -> Model:
+        def scaled(slopes: AnyArray) -> Any:
+            if isinstance(features, np.ndarray) and isinstance(slopes, np.ndarray):
+                return np.tensordot(features, slopes, 1)
+            return jnp.tensordot(features, slopes, 1, precision=PRECISION)
+
+        model, factors = self.intercept, list(self.intercept.factors)
+        for index, slopes in enumerate(self.term_slopes):
+            factors[index] = TableFactors(factors[index].variables, factors[index].tables + scaled(slopes))  # pyright: ignore
+        mains = TableFactors(
+            np.arange(len(model.variables), dtype=np.int32)[:, None], scaled(self.main_slopes)
+        )
+        return Model(model.variables, (*factors, mains), model.report)
+
+    def for_each_row(
+        self, query: Callable[..., Array], features: Float[np.ndarray, "rows covariates"], *more: np.ndarray
+    ) -> np.ndarray:
+        """`query(model of the row, *more of the row)` for every row. Pass the same function to compile once."""
+        with jax.enable_x64(True):
+            chunks = [
+                _on_chunk(
+                    query,
+                    self,
+                    *(pad(values[start : start + _CHUNK_ROWS], _CHUNK_ROWS) for values in (features, *more)),
+                )
+                for start in range(0, max(len(features), 1), _CHUNK_ROWS)
+            ]
+            return np.concatenate(chunks)[: len(features)]
+
+
+@jax.jit(static_argnums=0)
+def _on_chunk(query: Callable[..., Array], model: ConditionalModel, features: Array, *more: Array) -> Array:
+    return jax.vmap(lambda features, *more: query(model.at(features), *more))(features, *more)

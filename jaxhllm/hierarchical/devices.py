@@ -1,0 +1,104 @@
+"""Placing rows on devices, and agreeing on one design among processes that each hold some of the rows."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from jaxhllm.arrays import pad
+from jaxhllm.data.table import Dataset
+from jaxhllm.data.variables import MISSING, Variables, listed, sorted_labels
+from jaxhllm.losses.rows import Rows
+from jaxhllm.losses.sharding import AXIS, last_axis
+
+Value = TypeVar("Value")
+
+
+class Devices:
+    """The devices that share a fit. With none given, everything runs on JAX's default device."""
+
+    def __init__(self, devices: Sequence[Any] | None) -> None:
+        given = [] if devices is None else list(devices)
+        if devices is not None and not (given and all(isinstance(device, jax.Device) for device in given)):
+            raise ValueError(
+                f"devices={devices!r} is not a list of JAX devices. Pass jax.devices(), or a part of it."
+            )
+        self.mesh = Mesh(np.array(given), (AXIS,)) if given else None
+        self.count = max(len(given), 1)
+        self.across_processes = len({device.process_index for device in given}) > 1
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every process's value. They must all call this at the same point."""
+        if not self.across_processes:
+            return [value]
+        from jax.experimental.multihost_utils import process_allgather
+
+        own = np.frombuffer(pickle.dumps(value), np.uint8)
+        longest = int(process_allgather(np.int32(len(own))).max())
+        return [pickle.loads(each.tobytes()) for each in process_allgather(pad(own, longest))]
+
+    def with_common_levels(self, dataset: Dataset) -> Dataset:
+        """This process's rows, with the first process's order of columns and the levels of all."""
+        if not self.across_processes:
+            return dataset
+        every, incomplete = zip(*self.gather((dataset.variables, dataset.incomplete)), strict=True)
+        names = every[0].names
+        if any(set(each.names) != set(names) for each in every):
+            raise ValueError(
+                f"Every process must pass the same columns, but only some have all of {listed(names)}."
+            )
+        levels = ([each.levels[each.position(name)] for each in every] for name in names)
+        variables = Variables(
+            names,
+            tuple(
+                own[0] if len(set(own)) == 1 else tuple(sorted_labels(set().union(*own))) for own in levels
+            ),
+        )
+        codes = np.empty_like(dataset.codes)
+        for variable, name in enumerate(names):
+            old = dataset.variables.position(name)
+            recoded = [*map(variables.levels[variable].index, dataset.variables.levels[old]), MISSING]
+            codes[:, variable] = np.array(recoded)[dataset.codes[:, old]]
+        return replace(dataset, variables=variables, codes=codes, incomplete=sum(incomplete))
+
+    def evened(self, rows: Rows) -> Rows:
+        """Padded with uncounted copies of a row, so that every device of every process has equally many."""
+        if self.mesh is None:
+            return rows
+        share, count = len(self.mesh.local_devices), len(rows.counts)
+        if len(set(self.gather(share))) > 1:
+            raise ValueError("Every process must bring the same number of devices.")
+        length = share * -(-max(self.gather(count)) // share)
+        source = np.minimum(np.arange(length), count - 1)
+        covariates = None if rows.covariates is None else rows.covariates[:, source]
+        return replace(
+            rows,
+            codes=rows.codes[:, source],
+            counts=pad(np.asarray(rows.counts), length),
+            covariates=covariates,
+            mesh=self.mesh,
+        )
+
+    def placed(self, lanes: Sequence[Rows]) -> list[Rows]:
+        """Rows that differ only in their counts, with the large arrays on their devices once and for all."""
+        mesh = lanes[0].mesh
+
+        def place(values: Any) -> jax.Array:
+            if mesh is None:
+                return jax.device_put(values)
+            return jax.make_array_from_process_local_data(NamedSharding(mesh, last_axis(values.ndim)), values)
+
+        codes, covariates = jax.tree.map(place, (lanes[0].codes, lanes[0].covariates))
+        return [
+            replace(
+                rows,
+                codes=codes,
+                covariates=covariates,
+                counts=place(rows.counts) if self.across_processes else rows.counts,
+            )
+            for rows in lanes
+        ]

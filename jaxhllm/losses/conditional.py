@@ -1,0 +1,151 @@
+"""Losses of `p(y | x)`, where the energy of each row depends linearly on its covariates `x`.
+
+The coefficients are the *slopes* of the main effects on the covariates, then one or more *copies* of an
+ordinary layout's coefficients. The first copy is the intercept, and each later one is multiplied by a covariate.
+"""
+
+from collections.abc import Callable
+from math import prod
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxhllm.arrays import PRECISION, dot, ragged, starts, take
+from jaxhllm.factors.basis import strides
+from jaxhllm.losses.fields import FieldLoss, Operands
+from jaxhllm.losses.interface import ValueAndGrad
+from jaxhllm.losses.rows import Rows
+from jaxhllm.losses.states import StateLoss
+
+# Energies that are held at once where each row has its own for every state.
+_CHUNK_CELLS = 2**20
+
+
+class ConditionalFieldLoss(FieldLoss):
+    """The pseudo-likelihood. Fields are linear in the coefficients, so each copy adds its own."""
+
+    copies: int = eqx.field(static=True)
+
+    def operands(self, coefficients: Float[Array, " coefficients"]) -> Operands:
+        slopes, terms = _split(coefficients, self.basis.features, self.copies, len(self.pair_cells))
+        return slopes, jax.vmap(super().operands)(terms)
+
+    def _fields(
+        self, operands: Operands, features: Array, covariates: Array
+    ) -> Float[Array, "features rows"]:
+        slopes, each = operands
+        fields = jax.vmap(lambda own: FieldLoss._fields(self, own, features, None))(each)
+        return dot(slopes, covariates) + jnp.sum(
+            fields * _multipliers(covariates, self.copies)[:, None], axis=0
+        )
+
+    def _extensions(self, residuals: Array, features: Array, parents: Array, covariates: Array) -> Array:
+        def one(multiplier: Array) -> Array:
+            return FieldLoss._extensions(self, residuals * multiplier, features, parents, None)[0]
+
+        return jax.lax.map(one, _multipliers(covariates, self.copies))
+
+
+class ConditionalStateLoss(StateLoss):
+    """The exact loss, with a partition function for each row."""
+
+    copies: int = eqx.field(static=True)
+
+    def on(self, rows: Rows) -> ValueAndGrad:
+        loss = self._of_grids(rows)
+        return jax.value_and_grad(lambda coefficients: loss(*self._grids(coefficients)))
+
+    def row_losses(self, coefficients: Float[Array, " coefficients"], rows: Rows) -> Float[Array, " rows"]:
+        return self._row_losses(*self._grids(coefficients), rows, None)
+
+    def grid_gradient(
+        self, coefficients: Float[Array, " coefficients"], rows: Rows
+    ) -> tuple[Float[Array, ""], Float[Array, "channels grid"]]:
+        """The loss, and for every monomial the norm of the gradient in its copies, signed if there is one."""
+        value, grids = jax.value_and_grad(self._of_grids(rows), argnums=1)(*self._grids(coefficients))
+        return value, grids[0] if self.copies == 1 else jnp.linalg.norm(grids, axis=0)
+
+    def _grids(self, coefficients: Array) -> tuple[Array, Float[Array, "copies channels grid"]]:
+        slopes, terms = _split(coefficients, self.basis.features, self.copies, len(self.cells))
+        return slopes, jax.vmap(self._grid)(terms)
+
+    def _of_grids(self, rows: Rows) -> Callable[[Array, Array], Array]:
+        unseen, shares = rows.unseen_shares(self.basis.sizes), rows.shares
+        return lambda slopes, grids: jnp.sum(self._row_losses(slopes, grids, rows, unseen) * shares)
+
+    def _row_losses(
+        self, slopes: Array, grids: Array, rows: Rows, unseen: Array | None
+    ) -> Float[Array, " rows"]:
+        basis, codes = self.basis, jnp.asarray(rows.codes, jnp.int32)
+        covariates, energies = jnp.asarray(rows.covariates, slopes.dtype), jax.vmap(self._energies)(grids)
+        multipliers = _multipliers(covariates, self.copies)
+        variable, level = ragged(np.array(basis.sizes))
+        values = basis.values[:, level] * (np.tile(basis.owners, basis.channels)[:, None] == variable)
+        mains = dot(dot(values.T.astype(slopes.dtype), slopes), covariates)
+        own_mains = jnp.take_along_axis(mains, codes + starts(np.array(basis.sizes))[:, None], axis=0)
+        states = jnp.sum(codes * strides(basis.sizes)[:, None], axis=0)
+
+        def terms_at(states: Int[Array, "... rows"]) -> Float[Array, "... rows"]:
+            return jnp.einsum("...rc,cr->...r", take(energies.T, states), multipliers, precision=PRECISION)
+
+        losses = (
+            _log_partitions(energies, multipliers, mains, basis.sizes)
+            - terms_at(states)
+            - own_mains.sum(axis=0)
+        )
+        if unseen is None:
+            return losses
+        neighbours = states + (level[:, None] - codes[variable]) * strides(basis.sizes)[variable, None]
+        changes = terms_at(neighbours) - terms_at(states) + mains - own_mains[variable]
+        return losses - dot(unseen[variable, level].astype(changes.dtype), changes)
+
+
+def _split(
+    coefficients: Array, features: int, copies: int, length: int
+) -> tuple[Array, Float[Array, "copies length"]]:
+    slopes, terms = jnp.split(coefficients, [len(coefficients) - copies * length])
+    return slopes.reshape(features, -1), terms.reshape(copies, length)
+
+
+def _multipliers(covariates: Float[Array, "covariates rows"], copies: int) -> Float[Array, "copies rows"]:
+    return jnp.concatenate([jnp.ones_like(covariates[:1]), covariates[: copies - 1]])
+
+
+def _log_partitions(
+    energies: Float[Array, "copies states"],
+    multipliers: Float[Array, "copies rows"],
+    mains: Float[Array, "levels rows"],
+    sizes: tuple[int, ...],
+) -> Float[Array, " rows"]:
+    """The states are laid out as a matrix, with about half the variables on each side."""
+    half = int(np.argmin([prod(sizes[:cut]) + prod(sizes[cut:]) for cut in range(len(sizes) + 1)]))
+    parts = jnp.split(mains, [sum(sizes[:half])])
+    left, right = (
+        dot(part.T, _indicators(own).astype(mains.dtype))
+        for part, own in zip(parts, (sizes[:half], sizes[half:]), strict=True)
+    )
+    energies = energies.reshape(len(energies), left.shape[1], right.shape[1])
+    if len(energies) > 1:
+
+        @jax.checkpoint
+        def one(row: tuple[Array, Array, Array]) -> Array:
+            own = jnp.tensordot(row[0], energies, 1, precision=PRECISION)
+            return jax.nn.logsumexp(own + row[1][:, None] + row[2][None, :])
+
+        return jax.lax.map(one, (multipliers.T, left, right), batch_size=max(_CHUNK_CELLS // prod(sizes), 1))
+
+    # Where only the main effects differ between rows, all partition functions are one matrix product.
+    tops = jax.lax.stop_gradient((left.max(axis=1), jnp.max(energies), right.max(axis=1)))
+    totals = dot(jnp.exp(left - tops[0][:, None]), jnp.exp(energies[0] - tops[1])) * jnp.exp(
+        right - tops[2][:, None]
+    )
+    return jnp.log(totals.sum(axis=1)) + sum(tops)
+
+
+def _indicators(sizes: tuple[int, ...]) -> Float[np.ndarray, "levels states"]:
+    """Whether each state of these variables has each level of each."""
+    variable, level = ragged(np.array(sizes, np.int64))
+    return np.indices(sizes).reshape(len(sizes), prod(sizes))[variable] == level[:, None]

@@ -1,0 +1,80 @@
+"""How often each term is selected over bootstrap resamples."""
+
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxhllm.data.table import CountsLike, TableLike, read_table
+from jaxhllm.factors.terms import Term
+from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.lanes import lanes_worth_batching
+from jaxhllm.hierarchical.options import Options, check_choice, check_count, check_number
+from jaxhllm.progress import Progress
+from jaxhllm.selection.choice import by_held_out_score
+from jaxhllm.selection.fit import Goal
+from jaxhllm.selection.pruning import prune
+from jaxhllm.selection.splits import Folds, Observations
+
+_FOLDS = 5
+
+
+def bootstrap_terms(
+    table: TableLike,
+    *,
+    lam: float | None = None,
+    goal: Goal = "prediction",
+    resamples: int = 100,
+    counts: CountsLike = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """The share of bootstrap resamples in which each term is selected, most frequent first.
+
+    The levels and lam are fixed once, from all rows. The other arguments are those of `fit`.
+
+    >>> rows = [[0, 0]] * 40 + [[1, 1]] * 40 + [[0, 1], [1, 0]] * 10
+    >>> bootstrap_terms(rows, lam=0.05, resamples=10)
+         term  order  frequency
+    0  (0, 1)      2        1.0
+    """
+    checked = Options(**options)
+    check_choice("goal", goal, Goal)
+    check_count("resamples", resamples)
+    lam = None if lam is None else check_number("lam", lam)
+    dataset = read_table(table, counts, missing=checked.missing)
+    design = Design(dataset, checked)
+    if design.devices.across_processes:
+        raise ValueError("Processes cannot share a bootstrap. Pass jax.local_devices().")
+    observations, random = Observations.of(design, dataset.counts), np.random.default_rng(checked.seed)
+
+    selected: Counter[Term] = Counter()
+    with jax.enable_x64(True), Progress(resamples, shown=progress) as bar:
+        if lam is None:
+            folds = Folds.split(design, observations, _FOLDS, "auto")
+            choice = by_held_out_score(Controller(design, folds.counts), folds)
+            whole, lam = choice.lanes.on_all_rows(), choice.lam
+        else:
+            whole = Controller(design)
+        whole.fit([lam], rough=True)
+        length = min(lanes_worth_batching(design), resamples)
+        for done in range(0, resamples, length):
+            lanes = whole.branch([0] * length, [observations.resample(random) for _ in range(length)])
+            lanes.batched = design.devices
+            for lane, optimum in enumerate(lanes.fit([lam] * length)[: resamples - done]):
+                selected.update(
+                    prune(lanes.branch([lane]), lam, observations.total)
+                    if goal == "structure"
+                    else optimum.scan.active
+                )
+                bar.advance()
+
+    shares = {design.in_table(term): count / resamples for term, count in selected.items()}
+    ranked = sorted(shares, key=lambda term: (-shares[term], len(term), term))
+    rows = [(design.variables.named(term), len(term), shares[term]) for term in ranked]
+    frame = pd.DataFrame(rows, columns=["term", "order", "frequency"])
+    frame.attrs["lam"] = lam
+    return frame
