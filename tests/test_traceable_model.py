@@ -129,7 +129,6 @@ def test_float32_weights_stay_float32(x64):
     assert {answer.dtype.name for answer in jax.eval_shape(answers, model)} == {"float32"}
 
 
-@jax.numpy_rank_promotion("allow")
 def test_bad_codes_give_nan_and_bad_shapes_an_error():
     codes = jnp.array([[0, 2, 1], [0, 3, 1], [0, -1, 1]])
     scores = jax.jit(lambda codes: (SMALL.traceable.log_prob(codes), SMALL.traceable.pseudo_log_prob(codes)))(

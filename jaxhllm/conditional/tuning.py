@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxhllm.hierarchical.controller import Controller, Optimum
+from jaxhllm.hierarchical.controller import ROUGH, Controller, Optimum
 from jaxhllm.model.report import Selection
 from jaxhllm.selection.choice import by_held_out_score
 from jaxhllm.selection.scores import row_losses
@@ -42,9 +42,9 @@ def _tune_ridge(lanes: Controller, tests: Sequence[np.ndarray], lam: float | Non
     def score(ridge: float) -> float:
         lanes.feature_ridge, lams = ridge, [lam or 1.0] * len(tests)
         optima = (
-            lanes.fit_terms(lanes.design.forced, lams, rough=True)
+            lanes.fit_terms(lanes.design.forced, lams, slack=ROUGH)
             if lam is None
-            else lanes.fit(lams, rough=True)
+            else lanes.fit(lams, slack=ROUGH)
         )
         return float(
             sum(row_losses(lanes, optimum.scan) @ test for optimum, test in zip(optima, tests, strict=True))

@@ -29,10 +29,12 @@ _NEARLY = 0.9
 _FEWEST_NEW_CELLS = 2048
 # A term whose first step would be below this share of the tolerance counts as optimal at zero.
 _NEGLIGIBLE = 0.1
-# A rough fit has this many times the tolerance.
-_ROUGH = 10
+# A rough fit has this many times the tolerance, which leaves its objective right to about four digits.
+ROUGH = 25.0
 # EM needs only half its rounds after a fit whose lam was within this factor, and half for a rough fit.
 _NEARBY = 2.5
+# The share of the extrapolated change that is trusted.
+_REACH = 0.85
 
 _FLOAT64 = np.dtype(float)
 
@@ -72,7 +74,10 @@ class Controller:
         rows = [self.imputer.first_rows(each) for each in rows] if self.imputer else rows
         if not (self.imputer or (batched and batched.mesh)):
             rows = design.devices.placed(rows)
-        problem, self._last_lam = self.capacity.problem(design.layout([])), np.inf
+        # The lams and scans of the last two fits, and where the next solve starts if not at the last solution.
+        self._trail: tuple[tuple[Sequence[float], list[Scan]], ...] = ()
+        self._guesses: list[np.ndarray] | None = None
+        problem = self.capacity.problem(design.layout([]))
         start = np.asarray(problem.objective.independence())
         self.scans = [
             Scan(self.search, problem.with_rows(each), start, set(), self._dtype([1.0])) for each in rows
@@ -85,7 +90,9 @@ class Controller:
     ) -> Self:
         """A controller whose lanes start where these lanes are, perhaps with other counts."""
         other = copy(self)
+        lanes = list(lanes)
         other.scans = [self.scans[lane] for lane in lanes]
+        other._trail = tuple(tuple([each[lane] for lane in lanes] for each in fit) for fit in self._trail)
         if counts is not None:
             # Keeping a pseudo-count that is no longer needed changes nothing, and saves a compilation.
             distinct = replace(self.design.rows, pseudo_count=self.scans[0].problem.rows.pseudo_count)
@@ -117,32 +124,48 @@ class Controller:
             Scan(self.search, scan.problem, scan.params, scan.active, scan.dtype) for scan in self.scans
         ]
 
-    def fit(self, lams: Sequence[float], *, rough: bool = False) -> list[Optimum]:
-        """The optimum of each lane at its lam, over all terms that the search tests."""
+    def fit(self, lams: Sequence[float], *, slack: float = 1.0) -> list[Optimum]:
+        """The optimum of each lane at its lam, over all tested terms, to `slack` times the tolerance."""
         if min(lams) > 0 and self.design.options.penalty != "ridge":
-            return self._run(lambda tolerance: self._search(lams, tolerance), lams, rough)
+            self._extrapolate(lams)
+            return self._run(lambda tolerance: self._search(lams, tolerance), lams, slack)
         check_all_terms(self.design)
         terms = filter(self.design.allows, all_terms(len(self.design.columns), self.design.max_order))
-        return self.fit_terms({*terms, *self.design.forced}, lams, rough=rough)
+        return self.fit_terms({*terms, *self.design.forced}, lams, slack=slack)
 
-    def fit_terms(self, terms: Set[Term], lams: Sequence[float], *, rough: bool = False) -> list[Optimum]:
+    def fit_terms(self, terms: Set[Term], lams: Sequence[float], *, slack: float = 1.0) -> list[Optimum]:
         """The optimum of each lane at its lam, over these terms alone."""
-        return self._run(lambda tolerance: [self._solve(terms, lams, tolerance)], lams, rough)
+        return self._run(lambda tolerance: [self._solve(terms, lams, tolerance)], lams, slack)
+
+    def _extrapolate(self, lams: Sequence[float]) -> None:
+        """Weights change about linearly in the logarithm of lam, so the last two solutions point to the next."""
+        if len(self._trail) < 2:
+            return
+        (older_lams, older), (last_lams, _) = self._trail
+        with np.errstate(all="ignore"):
+            steps = np.log(np.divide(lams, last_lams)) / np.log(np.divide(last_lams, older_lams))
+        steps = _REACH * np.where(np.isfinite(steps), np.clip(steps, 0, 1), 0)
+        layout = self.scans[0].problem.layout
+        before = layout.carry_over([scan.params for scan in older], older[0].problem.layout)
+        self._guesses = [
+            scan.params + step * (scan.params != 0) * (scan.params - pad(old, len(scan.params)))
+            for scan, old, step in zip(self.scans, before, steps, strict=True)
+        ]
 
     def _run(
-        self, rounds: Callable[[float], list[list[Solution]]], lams: Sequence[float], rough: bool
+        self, rounds: Callable[[float], list[list[Solution]]], lams: Sequence[float], slack: float
     ) -> list[Optimum]:
         tolerance, history = self._tolerance(lams), []
         if self.imputer:
-            nearby = self._last_lam <= _NEARBY * max(lams)
-            for count in range(self.imputer.rounds // (2 if nearby else 1) // (2 if rough else 1) or 1):
+            nearby = bool(self._trail) and max(self._trail[-1][0]) <= _NEARBY * max(lams)
+            for count in range(self.imputer.rounds // (2 if nearby else 1) // (2 if slack > 1 else 1) or 1):
                 # The last lam's solution is as good a start for EM as one more solve would give.
-                history += rounds(_ROUGH * tolerance) if count or not nearby else []
+                history += rounds(ROUGH * tolerance) if count or not nearby else []
                 self.scans = [
                     scan.on(self.imputer.redraw(scan.problem, scan.params)[0]) for scan in self.scans
                 ]
-        history += rounds(_ROUGH * tolerance if rough else tolerance)
-        self._last_lam = max(lams)
+        history += rounds(slack * tolerance)
+        self._trail = (*self._trail[-1:], (lams, self.scans))
         return [
             Optimum(
                 scan,
@@ -174,9 +197,7 @@ class Controller:
                 if not entering:
                     return history
             nearly = self._entering([_NEARLY * lam for lam in lams], kept, None, thorough) if history else {}
-            working = closure({*kept, *self._affordable(list(entering | nearly))})
-            if nearly and not self.capacity.holds(working):
-                working = closure({*kept, *self._affordable(list(entering))})
+            working = self._grown(kept, list(entering), list(entering | nearly), settled)
             loose = min(_LOOSENESS * float(np.linalg.norm(list(entering.values()))), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
             history.append(self._solve(working, lams, tolerance))
@@ -192,6 +213,14 @@ class Controller:
                     moves[term] = max(move, moves.get(term, 0))
         return dict(sorted(moves.items(), key=lambda item: -item[1]))
 
+    def _grown(self, kept: Set[Term], entering: list[Term], wanted: list[Term], settled: bool) -> set[Term]:
+        """The next working set. It takes fewer terms where that saves a compilation."""
+        entering = self._affordable(entering)
+        # Before the tolerance is final, about half of what seems to enter does not.
+        fewer = [] if settled else [entering[: len(entering) // 2 + 1], entering[: len(entering) // 4 + 1]]
+        options = (closure({*kept, *added}) for added in [self._affordable(wanted), entering, *fewer])
+        return next(filter(self.capacity.holds, options), None) or closure({*kept, *entering})
+
     def _affordable(self, terms: list[Term]) -> list[Term]:
         """The first of these terms, as many as one round may add."""
         budget = max(_FEWEST_NEW_CELLS, term_cells(self.design, self.active).sum())
@@ -199,7 +228,7 @@ class Controller:
 
     def _solve(self, working: Iterable[Term], lams: Sequence[float], tolerance: float) -> list[Solution]:
         terms, problem = in_order(working), self.scans[0].problem
-        starts = [scan.params for scan in self.scans]
+        starts, self._guesses = self._guesses or [scan.params for scan in self.scans], None
         if terms != problem.layout.terms:
             check_terms(self.design, terms, f"Use a lam above {min(lams):.3g}, or a lower max_order.")
             old, problem = problem.layout, self.capacity.problem(self.design.layout(terms))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm.factors.terms import in_order
-from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.lanes import lanes_worth_batching
 from jaxhllm.hierarchical.path import first_lam
 from jaxhllm.model.report import Selection
@@ -22,13 +22,15 @@ _PATIENCE = 2
 _CRITERION_PATIENCE = 3
 _CLEARLY = 2.0
 # It also ends when the next lam promises less than this share of the score's standard error.
-_SMALL_GAIN = 0.05
+# The bar is higher once steps are dear.
+_SMALL_GAIN, _SMALL_DEAR_GAIN = 0.05, 0.5
 # Rough nanoseconds in one step of the solver: for a weight; for a feature of a row, and for its product with
 # each other feature; and for a row of each feature of a higher-order monomial. They are the same everywhere,
 # so that the result does not depend on the machine.
 _WEIGHT_COST, _FEATURE_COST, _PAIR_COST, _MONOMIAL_COST = 500, 3, 0.01, 0.2
-# No more higher-order terms are sought once they cost this much a step, and this many times the pairs' cost.
-_AFFORDABLE_COST, _AFFORDABLE_RATIO = 6e6, 4
+# No more higher-order terms are sought if at the next lam they would cost this much a step, and this many
+# times the pairs' cost. Their cost is taken to grow as it last did.
+_AFFORDABLE_COST, _AFFORDABLE_RATIO, _MOST_GROWTH = 12e6, 8, 3
 DEBUG = False
 
 
@@ -51,7 +53,7 @@ def by_held_out_score(controller: Controller, folds: Folds) -> Choice:
     weights = np.concatenate(folds.tests) / np.sum(folds.tests)
 
     def losses_at(lam: float) -> Float[np.ndarray, " scored"]:
-        optima = lanes.fit([lam * stretch] * len(folds.tests), rough=True)
+        optima = lanes.fit([lam * stretch] * len(folds.tests), slack=ROUGH)
         return np.concatenate([row_losses(lanes, optimum.scan) for optimum in optima])[weights > 0]
 
     return _walk(lanes, first_lam(controller), losses_at, weights[weights > 0], folds.scored, folds.method)
@@ -59,7 +61,7 @@ def by_held_out_score(controller: Controller, folds: Folds) -> Choice:
 
 def by_criterion(controller: Controller, method: str, observations: int) -> Choice:
     def criterion_at(lam: float) -> Float[np.ndarray, "1"]:
-        (optimum,) = controller.fit([lam], rough=True)
+        (optimum,) = controller.fit([lam], slack=ROUGH)
         return np.array(
             [information_criterion(controller, optimum.scan, observations, extended=method == "ebic")]
         )
@@ -79,7 +81,7 @@ def _walk(
         return sqrt(weights @ (values - weights @ values) ** 2 / observations)
 
     lams, losses, scores, best, at_best = [], [], [], 0, lanes
-    held_out = method not in ("bic", "ebic")
+    held_out, cost = method not in ("bic", "ebic"), 0.0
     for step in range(_MOST_LAMS):
         lams.append(lam * _LAM_STEP**step)
         losses.append(losses_at(lams[-1]))
@@ -90,7 +92,13 @@ def _walk(
             )
         if step == 0 or scores[-1] < scores[best]:
             best, at_best = step, lanes.branch(range(len(lanes.scans)))
-            if held_out and step > 2 and _next_gain(scores) < _SMALL_GAIN * standard_error(losses[-1]):
+            if (
+                held_out
+                and step > 2
+                and _next_gain(scores)
+                < (_SMALL_GAIN if lanes.search.frozen is None else _SMALL_DEAR_GAIN)
+                * standard_error(losses[-1])
+            ):
                 break
         elif lanes.active > lanes.design.forced:
             margin = _CLEARLY * standard_error(losses[-1] - losses[best]) if held_out else np.inf
@@ -98,8 +106,10 @@ def _walk(
                 _PATIENCE if held_out else _CRITERION_PATIENCE
             ):
                 break
-        if lanes.search.frozen is None and _too_dear(lanes):
-            lanes.freeze()
+        if lanes.search.frozen is None:
+            last_cost, cost = cost, _higher_order_cost(lanes)
+            if cost * np.clip(cost / max(last_cost, 1), 1, _MOST_GROWTH) > _budget(lanes):
+                lanes.freeze()
     errors = tuple(standard_error(each - losses[best]) for each in losses)
     return Choice(
         Selection(method=method, lams=tuple(lams), scores=tuple(scores), errors=errors), lams[best], at_best
@@ -112,14 +122,21 @@ def _next_gain(scores: list[float]) -> float:
     return last**2 / before if last < before else np.inf
 
 
-def _too_dear(lanes: Controller) -> bool:
-    """Whether the higher-order terms have grown so many that the next lams would take minutes."""
-    design, basis = lanes.design, lanes.design.basis
-    layout = design.layout(in_order(lanes.active))
+def _higher_order_cost(lanes: Controller) -> float:
+    design, layout = lanes.design, lanes.design.layout(in_order(lanes.active))
     higher = layout.orders > 2
-    cost, rows = _WEIGHT_COST * layout.block_sizes[higher].sum(), len(lanes.scans[0].problem.rows.counts)
-    if design.uses_states:
-        return cost > max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * _FEATURE_COST * design.grid_work)
-    cost += _MONOMIAL_COST * rows * design.copies * (higher * layout.orders)[layout.monomials.term].sum()
-    pairs = rows * basis.features * (_FEATURE_COST + _PAIR_COST * basis.width * design.copies)
-    return cost > max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * pairs)
+    products = (
+        0 if design.uses_states else (higher * layout.orders)[layout.monomials.term].sum() * design.copies
+    )
+    return _WEIGHT_COST * layout.block_sizes[higher].sum() + _MONOMIAL_COST * products * _rows(lanes)
+
+
+def _budget(lanes: Controller) -> float:
+    design, basis = lanes.design, lanes.design.basis
+    each = basis.features * (_FEATURE_COST + _PAIR_COST * basis.width * design.copies)
+    pairs = _FEATURE_COST * design.grid_work if design.uses_states else each * _rows(lanes)
+    return max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * pairs)
+
+
+def _rows(lanes: Controller) -> int:
+    return len(lanes.scans[0].problem.rows.counts)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxhllm.data.table import CountsLike, Dataset, TableLike, as_frame, read_table
 from jaxhllm.factors.terms import in_order
-from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.options import Options, check_choice, check_count, check_number
@@ -81,7 +81,7 @@ def fit(
                 )
                 choice = by_held_out_score(Controller(design, split.counts, on_round=bar.describe), split)
             controller, lam, selection = choice.lanes.on_all_rows(), choice.lam, choice.selection
-        (optimum,) = controller.fit([lam], rough=goal == "structure")
+        (optimum,) = controller.fit([lam], slack=ROUGH if goal == "structure" else _slack(controller))
         terms = prune(controller, lam, observations.total) if goal == "structure" else optimum.scan.active
         if refit:
             from jaxhllm.statistics.fit_terms import fit_columns
@@ -93,6 +93,11 @@ def fit(
             model = to_model(optimum, given_terms=goal == "structure")
             warn_unless_converged([model])
     return Model(model.variables, model.factors, replace(model.report, selection=selection))
+
+
+def _slack(controller: Controller) -> float:
+    """A fit over frozen terms is no exact optimum anyway, so it is solved to five digits and not seven."""
+    return 1 if controller.search.frozen is None or controller.design.options.tolerance else 10
 
 
 def _read_validation(

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term, faces, in_order
-from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.export import to_factors
 from jaxhllm.selection.scores import appearances, row_losses
 
@@ -21,6 +21,7 @@ _RISK_TIMES_OBSERVATIONS = 5
 # A term whose estimated statistic is this many times its threshold is kept without a refit.
 _OBVIOUS = 10
 _BACKFITS = 20
+_TIGHT_OBSERVATIONS = 10**6
 
 
 def prune(controller: Controller, lam: float, observations: int) -> Set[Term]:
@@ -54,8 +55,10 @@ class _Pruner:
     def __init__(self, controller: Controller, lam: float, observations: int) -> None:
         self.design, self.lam, self.observations = controller.design, lam, observations
         self.terms, self.kept = set(controller.scans[0].active), set(self.design.forced)
+        # A deviance multiplies the error of a fit by the observations.
+        self.slack = float(np.clip(np.sqrt(_TIGHT_OBSERVATIONS / observations), 1, ROUGH))
         self.controller = controller.branch([0])
-        self.controller.fit_terms(self.terms, [lam], rough=True)
+        self.controller.fit_terms(self.terms, [lam], slack=self.slack)
         # From here on the imputations are held fixed, so that two fits differ by their terms alone.
         self.controller.imputer = None
         self.deviance = self._deviance(self.controller)
@@ -64,7 +67,7 @@ class _Pruner:
         """Drop those of these terms, each with its threshold and estimate, that a refit shows to be weak."""
         terms, thresholds, estimates = zip(*batch, strict=True)
         trial = self.controller.branch([0])
-        trial.fit_terms(self.terms.difference(terms), [self.lam], rough=True)
+        trial.fit_terms(self.terms.difference(terms), [self.lam], slack=self.slack)
         deviance = self._deviance(trial)
         if deviance - self.deviance <= min(thresholds) + (sum(estimates) if len(batch) > 1 else 0):
             self.controller, self.deviance, self.terms = trial, deviance, self.terms.difference(terms)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxhllm.data.table import CountsLike, TableLike, read_table
 from jaxhllm.factors.terms import Term
-from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.lanes import lanes_worth_batching
 from jaxhllm.hierarchical.options import Options, check_choice, check_count, check_number
@@ -59,7 +59,7 @@ def bootstrap_terms(
             whole, lam = choice.lanes.on_all_rows(), choice.lam
         else:
             whole = Controller(design)
-        whole.fit([lam], rough=True)
+        whole.fit([lam], slack=ROUGH)
         length = min(lanes_worth_batching(design), resamples)
         for done in range(0, resamples, length):
             lanes = whole.branch([0] * length, [observations.resample(random) for _ in range(length)])

@@ -1,0 +1,49 @@
+"""Imports point one way, and importing changes nothing."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jaxhllm
+
+LAYERS = [
+    {"arrays", "messages", "progress", "datasets"},
+    {"data"},
+    {"factors"},
+    {"solvers", "losses", "penalties", "inference"},
+    {"model", "kernels"},
+    {"hierarchical"},
+    {"statistics", "optim"},
+    {"selection"},
+    {"conditional", "estimator", "plots"},
+    {"commands"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
+
+
+def test_imports_point_down():
+    root, upward = Path(jaxhllm.__file__).parent, []
+    for file in root.rglob("*.py"):
+        part = file.relative_to(root).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("jaxhllm."):
+                other = node.module.split(".")[1]
+                upward += (
+                    [(file.name, node.module)] if other != part and HEIGHT[other] >= HEIGHT[part] else []
+                )
+    assert upward == []
+
+
+def test_a_fit_changes_no_setting_and_loads_nothing_heavy():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxhllm
+jaxhllm.fit([[0, 0], [1, 1], [0, 1]], lam=0.1)
+assert dict(jax.config.values) == before
+assert not {"matplotlib", "sklearn", "networkx", "scipy.optimize"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

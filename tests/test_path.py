@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from oracles import convex_optimum, noisy_xor, random_counts
+
+import jaxhllm as hllm
+
+TABLE = random_counts((3, 2, 4, 2), seed=1)
+
+
+@pytest.mark.parametrize(
+    ("table", "counts"), [(TABLE, "count"), (noisy_xor(5), None)], ids=["pair", "triple"]
+)
+def test_a_path_starts_where_the_first_term_enters(table, counts):
+    path = hllm.fit_path(table, counts=counts, n_lams=3)
+    assert path[0].terms == []
+    assert hllm.fit(table, counts=counts, lam=0.99 * path[0].lam).terms != []
+    np.testing.assert_allclose(path.lams / path[0].lam, [1, 0.1, 0.01])
+
+
+@pytest.mark.parametrize("follow", [hllm.fit_path, hllm.sweep])
+@pytest.mark.parametrize("loss", ["exact", "pseudo"])
+def test_models_come_in_the_order_asked_and_are_optimal(follow, loss):
+    lams = [0.01, 0.3, 0.001, 0.01, 0.03]
+    path = follow(TABLE, counts="count", lams=lams, loss=loss)
+    assert path.lams.tolist() == lams
+    best = [convex_optimum(TABLE, lam, loss=loss) for lam in lams]
+    np.testing.assert_allclose(path.summary()["objective"], best, rtol=1e-7)
+    assert path[1:3].lams.tolist() == lams[1:3]
+
+
+def test_a_sweep_in_several_batches_equals_the_path_on_a_wide_table():
+    table, lams = noisy_xor(30, rows=1000), np.geomspace(0.3, 0.04, 7)
+    swept, path = hllm.sweep(table, lams=lams, lanes=3), hllm.fit_path(table, lams=lams)
+    np.testing.assert_allclose(swept.summary()["objective"], path.summary()["objective"], rtol=1e-7)
+    assert ("x0", "x1", "x2") in swept[-1].terms
+
+
+def test_a_path_of_twenty_compiles_its_solver_few_times(compilations):
+    path = hllm.fit_path(hllm.datasets.anes96().iloc[:, 1:])
+    assert len(path) == 20
+    assert 1 <= sum("find_optimum" in name for name in compilations) <= 4
+
+
+def test_the_type_of_lam_compiles_nothing(compilations):
+    hllm.fit(TABLE, counts="count", lam=0.5)
+    compilations.clear()
+    for lam in (1, 1.0, np.float64(1), np.float32(0.01)):
+        hllm.fit(TABLE, counts="count", lam=lam)
+    assert compilations == []
+
+
+def test_a_table_with_no_dependence_has_a_path():
+    assert [model.terms for model in hllm.fit_path([[0, 0], [0, 1], [1, 0], [1, 1]], n_lams=2)] == [[], []]
+
+
+def test_progress_shows_only_when_watched(capsys):
+    hllm.fit_path(TABLE, counts="count", n_lams=2)
+    assert capsys.readouterr().err == ""
+    hllm.fit_path(TABLE, counts="count", n_lams=2, progress=True)
+    assert "Fitting" in capsys.readouterr().err
