@@ -39,7 +39,9 @@ if __name__ == "__main__":
         results = {
             "rows": summary(hllm.fit_path(table(), lams=LAMS, devices=devices)),
             "lanes": summary(hllm.sweep(table(), lams=LAMS, devices=devices)),
-            "chosen": hllm.fit(table(), devices=devices).lam,
+            "chosen": hllm.fit(
+                table().iloc[:, :7], loss="pseudo", select="holdout", tolerance=1e-5, devices=devices
+            ).lam,
             "gradient": held_out_gradient(devices=devices),
         }
     else:

@@ -41,7 +41,10 @@ def test_rows_and_lanes_on_several_devices(expected):
     (results,) = run([])
     assert_same(results["rows"], expected)
     assert_same(results["lanes"], expected)
-    assert results["chosen"] == pytest.approx(hllm.fit(sharded_fit.table()).lam, rel=1e-4)
+    assert results["chosen"] == pytest.approx(
+        hllm.fit(sharded_fit.table().iloc[:, :7], loss="pseudo", select="holdout", tolerance=1e-5).lam,
+        rel=1e-4,
+    )
     assert results["gradient"] == pytest.approx(sharded_fit.held_out_gradient(), rel=1e-6)
 
 

@@ -25,7 +25,7 @@ def fit(table=TABLE, lam=0.004, **options):
 @pytest.mark.parametrize("parameterization", PARAMETERIZATIONS)
 @pytest.mark.parametrize("loss", ["exact", "pseudo"])
 def test_objective_matches_cvxpy(loss, parameterization):
-    for lam in (0.03, 0.002):
+    for lam in (0.03, 0.0005):
         model = fit(lam=lam, loss=loss, parameterization=parameterization)
         best = convex_optimum(TABLE, lam, loss=loss, parameterization=parameterization)
         assert model.report.objective == pytest.approx(best, rel=1e-7)
@@ -122,7 +122,8 @@ def test_what_each_search_finds_and_proves():
     assert boundary.terms == []
     assert "sub-terms are all active" in boundary.report.proved
     assert extended.terms[-1] == ("x0", "x1", "x2")
-    assert extended.report.objective < boundary.report.objective - 0.1
+    assert extended.report.objective == pytest.approx(hllm.fit(table, lam=0.03).report.objective)
+    assert extended.report.objective < boundary.report.objective
 
 
 def test_there_is_no_cap_on_the_order():

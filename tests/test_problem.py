@@ -91,7 +91,7 @@ def test_a_zero_pair_under_a_triple_still_moves():
     cells = np.array([[a, b, c] for a in (0, 1) for b in (0, 1) for c in (0, 1)])
     counts = np.where(cells.sum(axis=1) % 2, 10.0, 90.0)
     problem = hllm.Problem(cells, counts=counts, parameterization="contrast")
-    assert np.abs(problem.term_norms(hllm.solve(problem, 0.01).params)[:3]).max() < 1e-12
+    assert np.abs(problem.term_norms(hllm.solve(problem, 0.01, tolerance=1e-13).params)[:3]).max() < 1e-12
     held_out = problem.with_data(cells, np.arange(8.0) ** 2)
 
     def score(weights):

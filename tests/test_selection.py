@@ -119,11 +119,12 @@ def test_refit_takes_the_penalty_off():
 
 
 def test_a_dear_path_goes_on_over_the_terms_that_it_has(monkeypatch):
-    monkeypatch.setattr(choice, "_budget", lambda lanes: 0)
+    monkeypatch.setattr(choice, "budget", lambda lanes: 0)
     model = hllm.fit(EVERYTHING)
-    assert model.report.search == "frozen"
+    assert (model.report.search, len(model.terms[-1])) == ("frozen", 3)
     assert "found at a larger lam" in model.report.proved
-    assert 10 < len(model.terms) < len(hllm.fit(EVERYTHING, lam=model.lam).terms)
+    assert len(model.terms) < len(hllm.fit(EVERYTHING, lam=model.lam).terms)
+    assert model.log_prob(TEST).mean() > hllm.fit(EVERYTHING, max_order=2).log_prob(TEST).mean()
 
 
 def test_bootstrap_separates_true_terms_from_noise():

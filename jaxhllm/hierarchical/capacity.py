@@ -29,6 +29,18 @@ class Capacity:
         self._main_entries = np.count_nonzero(design.basis.values)
         self.lengths = _first_lengths(design)
 
+    @classmethod
+    def just_for(cls, design: Design, terms: Iterable[Term]) -> "Capacity":
+        """No more room than these terms need, for a working set that cannot grow past them."""
+        capacity = cls(design)
+
+        def room(axis: str, length: int) -> int:
+            capacity.lengths[axis] = max(length, 1)
+            return capacity.lengths[axis]
+
+        Problem.padded(design, design.layout(terms), room)
+        return capacity
+
     def holds(self, terms: Iterable[Term]) -> bool:
         """Whether these terms are likely to fit with no new compilation."""
         layout = self.design.layout(terms)
@@ -76,7 +88,7 @@ def _first_lengths(design: Design) -> dict[str, int]:
         "params": params + sum(basis.sizes),
         "entries": params * (basis.channels if is_ising else 1) + mains,
         "coefficients": params + basis.features,
-        "centring": params * (1 if design.options.parameterization == "full" else 4),
+        "centring": params * (2.5 if design.options.parameterization == "full" else 4),
         "terms": terms,
         "memberships": memberships,
         "slabs": params / 512,

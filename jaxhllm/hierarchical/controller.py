@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, replace
+from math import comb
 from typing import Self
 
 import numpy as np
@@ -117,12 +118,31 @@ class Controller:
         """The terms that are active in any lane."""
         return set().union(*(scan.active for scan in self.scans))
 
-    def freeze(self) -> None:
-        """From now on, search only the pairs and the terms that are active now."""
-        self.search = self.search.freeze(self.active)
-        self.scans = [
-            Scan(self.search, scan.problem, scan.params, scan.active, scan.dtype) for scan in self.scans
+    def frozen_at(self, terms: Set[Term]) -> Self:
+        """A controller that searches only the pairs and these terms. Other terms drop out at its next fit."""
+        other, search = copy(self), self.search.freeze(terms)
+        other.scans = [
+            Scan(
+                search,
+                scan.problem,
+                scan.params,
+                {term for term in scan.active if search.tests(term, terms)},
+                scan.dtype,
+            )
+            for scan in self.scans
         ]
+        other.search = search
+        # Many steps are still to come, so a compilation with no padding pays, if all pairs fit in less room.
+        pairs = comb(len(self.design.columns), 2)
+        if pairs <= self.capacity.lengths["terms"]:
+            exact = Capacity.just_for(
+                self.design, in_order({*all_terms(len(self.design.columns), 2), *terms, *self.design.forced})
+            )
+            other.capacity = min(exact, self.capacity, key=lambda each: each.lengths["params"])
+        if other.active != self.active:
+            other._trail = ()
+            other.fit_terms(other.active, self._trail[-1][0], slack=ROUGH)
+        return other
 
     def fit(self, lams: Sequence[float], *, slack: float = 1.0) -> list[Optimum]:
         """The optimum of each lane at its lam, over all tested terms, to `slack` times the tolerance."""

@@ -140,7 +140,7 @@ def _optimum_tangent(primals: tuple, tangents: tuple) -> tuple[Solution, Solutio
             replace(rows, counts=counts, covariates=covariates), strengths
         )(params)
         penalty, pull = jax.value_and_grad(
-            lambda params: objective.radii(strengths) @ objective.group_norms(params)
+            lambda params: jnp.sum(objective.radii(strengths) * objective.group_norms(params))
         )(params)
         return value + penalty, gradient + pull
 

@@ -25,7 +25,7 @@ def solve_tolerance(design: Design, dtype: np.dtype) -> float:
 
 def fit_tolerance(design: Design, lam: float) -> float:
     """The default of `fit`, which is enough for an objective that is right to about seven digits."""
-    if design.options.tolerance is None and design.grid_work > _FEW_STATES:
+    if design.options.tolerance is None and (design.grid_work > _FEW_STATES or design.imputes):
         return float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))
     return solve_tolerance(design, np.dtype(float))
 

@@ -82,7 +82,13 @@ class Search:
         )
 
     def freeze(self, terms: Set[Term]) -> "Search":
-        return Search(self.design, "frozen", self.on_grid, min(self.complete_order, 2), frozenset(terms))
+        return Search(
+            self.design,
+            "frozen",
+            self.on_grid,
+            min(self.complete_order, 2),
+            frozenset(terms) | self.design.forced,
+        )
 
     @property
     def proved(self) -> str:
@@ -93,6 +99,8 @@ class Search:
             return "all terms"
         complete = f"all terms up to order {self.complete_order}"
         if self.complete_order >= self.design.max_order:
+            return complete
+        if self.frozen is not None and all(len(term) == 2 for term in self.frozen):
             return complete
         if self.frozen is not None:
             return f"{complete}, and {sum(len(term) > 2 for term in self.frozen)} higher terms found at a larger lam"

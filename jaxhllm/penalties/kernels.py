@@ -37,7 +37,7 @@ def project_cones(
     groups: Groups,
     *,
     metric: Float[Array, " size"] | None = None,
-    sweeps: int = 200,
+    sweeps: int = 500,
 ) -> tuple[Float[Array, " size"], Float[Array, " groups"]]:
     """The nearest point to `(x, bounds)` at which every group's norm is at most its bound.
 
@@ -49,6 +49,7 @@ def project_cones(
     ([2.0, 0.0], [2.0, 0.0])
     """
     chex.assert_shape(bounds, (groups.count,))
+    bounds = bounds.astype(x.dtype)
     scales = _scales(x, metric)
     nearest, _ = dykstra(
         x / scales, bounds, groups.scaled(scales), Corrections.zeros(groups, x), sweeps=sweeps
@@ -64,7 +65,7 @@ def prox(
     groups: Groups,
     *,
     metric: Float[Array, " size"] | None = None,
-    sweeps: int = 200,
+    sweeps: int = 500,
 ) -> Float[Array, " size"]:
     """The `z` that minimises `sum(metric * (z - x)**2) / 2 + sum(radii * groups.norms(z))`.
 
@@ -76,10 +77,10 @@ def prox(
     """
     chex.assert_shape(radii, (groups.count,))
     scales = _scales(x, metric)
-    return scales * proximal_point(x / scales, groups.scaled(scales), radii, sweeps)
+    return scales * proximal_point(x / scales, groups.scaled(scales), radii.astype(x.dtype), sweeps)
 
 
 def _scales(x: Float[Array, " size"], metric: Float[Array, " size"] | None) -> Float[Array, " size"]:
     """The units of `x` in which the metric is the plain Euclidean one."""
     chex.assert_rank(x, 1)
-    return jnp.ones_like(x) if metric is None else jax.lax.rsqrt(metric)
+    return jnp.ones_like(x) if metric is None else jax.lax.rsqrt(metric.astype(x.dtype))

@@ -1,37 +1,40 @@
-"""Choose lam: walk down the path until the score has turned."""
+"""Choose lam: walk down the path until the score has turned.
 
-from collections.abc import Callable
+Where higher-order terms grow dear before that, no more are sought. The walk then goes on twice, over all
+pairs with the higher terms that it has and over the pairs alone, and the better of the two is taken.
+"""
+
+from collections.abc import Callable, Set
+from copy import copy
 from dataclasses import dataclass
 from math import sqrt
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.factors.terms import in_order
+from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.lanes import lanes_worth_batching
 from jaxhllm.hierarchical.path import first_lam
 from jaxhllm.model.report import Selection
+from jaxhllm.selection.costs import budget, higher_order_cost
 from jaxhllm.selection.scores import information_criterion, row_losses
 from jaxhllm.selection.splits import Folds
 
 _LAM_STEP = 0.6
 _MOST_LAMS = 30
 # The walk ends after this many lams in a row that are worse than the best, or one that is clearly worse.
-_PATIENCE = 2
-_CRITERION_PATIENCE = 3
+_PATIENCE, _CRITERION_PATIENCE = 2, 3
 _CLEARLY = 2.0
 # It also ends when the next lam promises less than this share of the score's standard error.
-# The bar is higher once steps are dear.
 _SMALL_GAIN, _SMALL_DEAR_GAIN = 0.05, 0.5
-# Rough nanoseconds in one step of the solver: for a weight; for a feature of a row, and for its product with
-# each other feature; and for a row of each feature of a higher-order monomial. They are the same everywhere,
-# so that the result does not depend on the machine.
-_WEIGHT_COST, _FEATURE_COST, _PAIR_COST, _MONOMIAL_COST = 500, 3, 0.01, 0.2
-# No more higher-order terms are sought if at the next lam they would cost this much a step, and this many
-# times the pairs' cost. Their cost is taken to grow as it last did.
-_AFFORDABLE_COST, _AFFORDABLE_RATIO, _MOST_GROWTH = 12e6, 8, 3
+# A dear walk takes two steps at once while the last one gained this many standard errors.
+_LARGE_GAIN = 1.0
+# The cost of the higher terms is taken to grow as it last did, by at most this factor.
+_MOST_GROWTH = 3
 DEBUG = False
+
+Losses = Float[np.ndarray, " scored"]
 
 
 @dataclass(frozen=True)
@@ -45,98 +48,121 @@ class Choice:
 def by_held_out_score(controller: Controller, folds: Folds) -> Choice:
     """`controller` has a lane for each of `folds.counts`: all training rows, and then each fold's."""
     lanes = controller.branch(range(1, len(controller.scans)))
-    lanes.batched = (
-        lanes.design.devices if 1 < len(folds.tests) <= lanes_worth_batching(lanes.design) else None
-    )
+    lanes.batched = lanes.design.devices if len(folds.tests) <= lanes_worth_batching(lanes.design) else None
     # The best lam falls with the root of the rows, so a fold gets the lam that stands for the table's.
     stretch = sqrt(folds.counts[0].sum() / np.mean([counts.sum() for counts in folds.counts[1:]]))
     weights = np.concatenate(folds.tests) / np.sum(folds.tests)
 
-    def losses_at(lam: float) -> Float[np.ndarray, " scored"]:
+    def losses_at(lanes: Controller, lam: float) -> Losses:
         optima = lanes.fit([lam * stretch] * len(folds.tests), slack=ROUGH)
         return np.concatenate([row_losses(lanes, optimum.scan) for optimum in optima])[weights > 0]
 
-    return _walk(lanes, first_lam(controller), losses_at, weights[weights > 0], folds.scored, folds.method)
+    return _choose(
+        _Walk(lanes, losses_at, weights[weights > 0], folds.scored, folds.method), first_lam(controller)
+    )
 
 
 def by_criterion(controller: Controller, method: str, observations: int) -> Choice:
-    def criterion_at(lam: float) -> Float[np.ndarray, "1"]:
-        (optimum,) = controller.fit([lam], slack=ROUGH)
-        return np.array(
-            [information_criterion(controller, optimum.scan, observations, extended=method == "ebic")]
-        )
+    def criterion_at(lanes: Controller, lam: float) -> Losses:
+        (optimum,) = lanes.fit([lam], slack=ROUGH)
+        return np.array([information_criterion(lanes, optimum.scan, observations, extended=method == "ebic")])
 
-    return _walk(controller, first_lam(controller), criterion_at, np.ones(1), observations, method)
+    return _choose(_Walk(controller, criterion_at, np.ones(1), observations, method), first_lam(controller))
 
 
-def _walk(
-    lanes: Controller,
-    lam: float,
-    losses_at: Callable[[float], Float[np.ndarray, " scored"]],
-    weights: Float[np.ndarray, " scored"],
-    observations: float,
-    method: str,
-) -> Choice:
-    def standard_error(values: np.ndarray) -> float:
-        return sqrt(weights @ (values - weights @ values) ** 2 / observations)
+def _choose(walk: "_Walk", lam: float) -> Choice:
+    cost = 0.0
+    while walk.try_lam(lam) and walk.next_gain() >= _SMALL_GAIN:
+        last_cost, cost, lam = cost, higher_order_cost(walk.lanes), lam * _LAM_STEP
+        if cost * np.clip(cost / max(last_cost, 1), 1, _MOST_GROWTH) > budget(walk.lanes):
+            pairs = walk.frozen_at(set()).finish(lam, _SMALL_GAIN)
+            higher = walk.frozen_at(walk.lanes.active).finish(lam, _SMALL_DEAR_GAIN, rival=pairs)
+            return min(higher, pairs, key=lambda each: min(each.scores)).choice()
+    return walk.choice()
 
-    lams, losses, scores, best, at_best = [], [], [], 0, lanes
-    held_out, cost = method not in ("bic", "ebic"), 0.0
-    for step in range(_MOST_LAMS):
-        lams.append(lam * _LAM_STEP**step)
-        losses.append(losses_at(lams[-1]))
-        scores.append(float(weights @ losses[-1]))
+
+class _Walk:
+    """The scores so far, largest lam first."""
+
+    def __init__(
+        self,
+        lanes: Controller,
+        losses_at: Callable[[Controller, float], Losses],
+        weights: Losses,
+        observations: float,
+        method: str,
+    ) -> None:
+        self.lanes, self.losses_at, self.at_best = lanes, losses_at, lanes
+        self.weights, self.observations, self.method = weights, observations, method
+        self.held_out = method not in ("bic", "ebic")
+        self.lams: tuple[float, ...] = ()
+        self.losses: tuple[Losses, ...] = ()
+        self.scores: tuple[float, ...] = ()
+
+    @property
+    def best(self) -> int:
+        return int(np.argmin(self.scores))
+
+    def try_lam(self, lam: float) -> bool:
+        """Score one more lam, and say whether the score has yet to turn."""
+        losses = self.losses_at(self.lanes, lam)
+        self.lams, self.losses = (*self.lams, lam), (*self.losses, losses)
+        self.scores = (*self.scores, float(self.weights @ losses))
         if DEBUG:
+            lanes = self.lanes
             print(
-                f"{__import__('time').perf_counter() % 1000:.1f} {lams[-1]:.2g} {scores[-1]:.4f} se {standard_error(losses[-1]):.4f} terms {len(lanes.scans[0].active)} params {len(lanes.scans[0].problem.layout.block)}/{len(lanes.scans[0].params)} {lanes.search.name}"
+                f"{__import__('time').perf_counter() % 1000:.1f} {lam:.2g} {self.scores[-1]:.4f} terms {len(lanes.scans[0].active)} params {len(lanes.scans[0].problem.layout.block)}/{len(lanes.scans[0].params)} {lanes.search.name}"
             )
-        if step == 0 or scores[-1] < scores[best]:
-            best, at_best = step, lanes.branch(range(len(lanes.scans)))
-            if (
-                held_out
-                and step > 2
-                and _next_gain(scores)
-                < (_SMALL_GAIN if lanes.search.frozen is None else _SMALL_DEAR_GAIN)
-                * standard_error(losses[-1])
-            ):
+        since_best = len(self.lams) - 1 - self.best
+        if since_best == 0:
+            self.at_best = self.lanes.branch(range(len(self.lanes.scans)))
+        elif self.lanes.active > self.lanes.design.forced:
+            worse_by = self.scores[-1] - min(self.scores)
+            clearly = self.held_out and worse_by > _CLEARLY * self._error(losses - self.losses[self.best])
+            if clearly or since_best >= (_PATIENCE if self.held_out else _CRITERION_PATIENCE):
+                return False
+        return len(self.lams) < _MOST_LAMS
+
+    def next_gain(self) -> float:
+        """What the next lam promises, in standard errors. It is infinite unless the gains are shrinking."""
+        gain, ratio = self._gain_and_ratio()
+        error = self._error(self.losses[-1])
+        return gain * ratio / error if self.held_out and ratio < 1 and error > 0 else np.inf
+
+    def frozen_at(self, terms: Set[Term]) -> "_Walk":
+        """A walk from here on that allows no higher terms but these."""
+        walk = copy(self)
+        walk.lanes = self.lanes.frozen_at(terms)
+        return walk
+
+    def finish(self, lam: float, small_gain: float, rival: "_Walk | None" = None) -> "_Walk":
+        """Walk on from `lam`, unless it shows no sign of beating the `rival`."""
+        first = len(self.lams)
+        while self.try_lam(lam) and (rival is None or self._may_beat(rival)):
+            gain, _ = self._gain_and_ratio()
+            if len(self.lams) > first + 2 and self.next_gain() < small_gain:
                 break
-        elif lanes.active > lanes.design.forced:
-            margin = _CLEARLY * standard_error(losses[-1] - losses[best]) if held_out else np.inf
-            if scores[-1] > scores[best] + margin or step - best >= (
-                _PATIENCE if held_out else _CRITERION_PATIENCE
-            ):
-                break
-        if lanes.search.frozen is None:
-            last_cost, cost = cost, _higher_order_cost(lanes)
-            if cost * np.clip(cost / max(last_cost, 1), 1, _MOST_GROWTH) > _budget(lanes):
-                lanes.freeze()
-    errors = tuple(standard_error(each - losses[best]) for each in losses)
-    return Choice(
-        Selection(method=method, lams=tuple(lams), scores=tuple(scores), errors=errors), lams[best], at_best
-    )
+            striding = self.held_out and gain > _LARGE_GAIN * self._error(self.losses[-1])
+            lam *= _LAM_STEP ** (2 if striding else 1)
+        return self
 
+    def choice(self) -> Choice:
+        errors = tuple(self._error(each - self.losses[self.best]) for each in self.losses)
+        selection = Selection(method=self.method, lams=self.lams, scores=self.scores, errors=errors)
+        return Choice(selection, self.lams[self.best], self.at_best)
 
-def _next_gain(scores: list[float]) -> float:
-    """The gain of one more step, if gains keep shrinking as they did. No end is in sight while they grow."""
-    before, last = -np.diff(scores[-3:])
-    return last**2 / before if last < before else np.inf
+    def _may_beat(self, rival: "_Walk") -> bool:
+        """Whether this walk has passed the rival's best, or leads it by a standard error at this lam."""
+        there = np.interp(-np.log(self.lams[-1]), -np.log(rival.lams), rival.scores)
+        return min(self.scores) < min(rival.scores) or self.scores[-1] < there - self._error(self.losses[-1])
 
+    def _gain_and_ratio(self) -> tuple[float, float]:
+        """The latest gain for one step of lam, and the factor by which gains change in one step."""
+        if len(self.lams) < 4:
+            return 0.0, np.inf
+        steps = np.diff(np.log(self.lams[-3:])) / np.log(_LAM_STEP)
+        before, last = -np.diff(self.scores[-3:]) / steps
+        return float(last), float(last / before) ** (2 / steps.sum()) if min(before, last) > 0 else np.inf
 
-def _higher_order_cost(lanes: Controller) -> float:
-    design, layout = lanes.design, lanes.design.layout(in_order(lanes.active))
-    higher = layout.orders > 2
-    products = (
-        0 if design.uses_states else (higher * layout.orders)[layout.monomials.term].sum() * design.copies
-    )
-    return _WEIGHT_COST * layout.block_sizes[higher].sum() + _MONOMIAL_COST * products * _rows(lanes)
-
-
-def _budget(lanes: Controller) -> float:
-    design, basis = lanes.design, lanes.design.basis
-    each = basis.features * (_FEATURE_COST + _PAIR_COST * basis.width * design.copies)
-    pairs = _FEATURE_COST * design.grid_work if design.uses_states else each * _rows(lanes)
-    return max(_AFFORDABLE_COST, _AFFORDABLE_RATIO * pairs)
-
-
-def _rows(lanes: Controller) -> int:
-    return len(lanes.scans[0].problem.rows.counts)
+    def _error(self, values: Losses) -> float:
+        return sqrt(self.weights @ (values - self.weights @ values) ** 2 / self.observations)

@@ -27,4 +27,10 @@ def root_tangent(
     def hessian_times(direction: Vector) -> Vector:
         return scales * jax.jvp(gradient, (x,), (scales * direction,))[1] + damping * direction
 
-    return -scales * cg(hessian_times, scales * gradient_change, tol=precision**0.65, maxiter=_MOST_STEPS)[0]
+    def solve(matrix: Callable[[Vector], Vector], target: Vector) -> Vector:
+        return cg(matrix, target, tol=precision**0.65, maxiter=_MOST_STEPS)[0]
+
+    # `cg` alone cannot be transposed, because its starting point counts as depending on the target.
+    return -scales * jax.lax.custom_linear_solve(
+        hessian_times, scales * gradient_change, solve, symmetric=True
+    )
