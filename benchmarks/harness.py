@@ -38,6 +38,6 @@ def serve(work: Callable[..., Any]) -> None:
         sys.exit()
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
     start = time.perf_counter()
-    return work(), time.perf_counter() - start
+    return work(*arguments, **options), time.perf_counter() - start

@@ -1,0 +1,90 @@
+"""What the learners find on public and planted data.
+
+python benchmarks/quality.py DATA_FOLDER [CHECK ...]
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import read, timed
+from planted import planted
+
+import jaxhllm as hllm
+
+
+def coronary(folder: Path) -> None:
+    """The order in which terms enter, beside the paper's."""
+    table = read(folder, "coronary").set_axis([*"ABCDEF", "count"], axis=1)
+    path = hllm.fit_path(table, counts="count", loss="exact", search="boundary", n_lams=200, lam_ratio=0.02)
+    entered = dict.fromkeys("".join(term) for model in path for term in model.terms)
+    print("ours ", *list(entered)[:15])
+    print("paper BC AC BE AE CE DE AD BF EF CD AF ADE DF DEF AB")
+
+
+def nltcs(folder: Path) -> None:
+    model, seconds = timed(lambda: hllm.fit(read(folder, "nltcs.train")))
+    print(
+        f"nltcs: test log-likelihood {model.log_prob(read(folder, 'nltcs.test')).mean():.4f} in {seconds:.0f} s"
+    )
+
+
+def structure(folder: Path) -> None:
+    for seed in range(3):
+        table, terms = planted(10_000, 100, seed)
+        model, seconds = timed(hllm.fit, table, goal="structure")
+        right = len(terms & set(model.terms))
+        print(
+            f"seed {seed}: precision {right / len(model.terms):.3f}, recall {right / len(terms):.3f} in {seconds:.0f} s"
+        )
+    independent = np.random.default_rng(0).integers(2, size=(10_000, 100))
+    print("independent columns:", len(hllm.fit(independent, goal="structure").terms), "terms")
+
+
+def sweep(folder: Path) -> None:
+    """The path and the sweep include their compiling. The cold fits reuse the path's."""
+    for name, loss in (("sachs", "exact"), ("nltcs.train", "pseudo")):
+        table, lams = read(folder, name), np.geomspace(0.128, 0.004, 32)
+        path, warm = timed(hllm.fit_path, table, lams=lams, loss=loss)
+        swept, batched = timed(hllm.sweep, table, lams=lams, loss=loss)
+        cold = sum(timed(hllm.fit, table, lam=lam, loss=loss)[1] for lam in lams)
+        gap = np.abs(swept.summary()["objective"] / path.summary()["objective"] - 1).max()
+        print(
+            f"{name}: path {warm:.1f} s, sweep {batched:.1f} s, 32 cold fits {cold:.1f} s; objectives agree to {gap:.0e}"
+        )
+
+
+def labels(folder: Path) -> None:
+    """Each model chooses its penalties by cross-validation on the training rows."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    for name in ("emotions", "yeast"):
+        parts = (read(folder, f"{name}.{part}") for part in ("train", "test"))
+        (X, Y), (X_test, Y_test) = (
+            (part.filter(regex="^(?!y_)"), part.filter(regex="^y_")) for part in parts
+        )
+        search = GridSearchCV(
+            make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
+            {"logisticregression__C": np.geomspace(1e-3, 1, 7)},
+            scoring="neg_log_loss",
+        )
+        ones = np.stack([search.fit(X, Y[label]).predict_proba(X_test)[:, 1] for label in Y], axis=1)
+        right = np.where(Y_test, ones, 1 - ones)
+        print(
+            f"{name} logistic      log-likelihood {np.log(right).sum(axis=1).mean():.3f}  exact match {(right > 0.5).all(axis=1).mean():.3f}"
+        )
+        for kind, max_order in (("pairwise", 2), ("hierarchical", None)):
+            crf = hllm.conditional.HierarchicalCRF(max_order=max_order)
+            _, seconds = timed(crf.fit, X, Y)
+            print(
+                f"{name} {kind:13} log-likelihood {crf.log_prob(X_test, Y_test).mean():.3f}  exact match {crf.score(X_test, Y_test):.3f}  fit in {seconds:.0f} s"
+            )
+
+
+if __name__ == "__main__":
+    checks = {check.__name__: check for check in (coronary, nltcs, structure, sweep, labels)}
+    for chosen in sys.argv[2:] or checks:
+        checks[chosen](Path(sys.argv[1]))
