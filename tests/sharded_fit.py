@@ -4,7 +4,6 @@ import json
 import sys
 
 import jax
-import numpy as np
 from oracles import noisy_xor
 
 import jaxhllm as hllm

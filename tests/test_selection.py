@@ -7,7 +7,7 @@ import jaxhllm as hllm
 from jaxhllm.data.table import read_table
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.options import Options
-from jaxhllm.selection import choice
+from jaxhllm.selection import costs
 from jaxhllm.selection.splits import Observations
 
 EVERYTHING = expand(random_counts((2, 3, 2, 3, 2), seed=2, rows=20_600, spread=0.4)).sample(
@@ -119,7 +119,7 @@ def test_refit_takes_the_penalty_off():
 
 
 def test_a_dear_path_goes_on_over_the_terms_that_it_has(monkeypatch):
-    monkeypatch.setattr(choice, "budget", lambda lanes: 0)
+    monkeypatch.setattr(costs, "_budget", lambda lanes: 0)
     model = hllm.fit(EVERYTHING)
     assert (model.report.search, len(model.terms[-1])) == ("frozen", 3)
     assert "found at a larger lam" in model.report.proved

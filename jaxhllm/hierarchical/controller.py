@@ -69,6 +69,8 @@ class Controller:
         self.design, self.batched, self.on_round = design, batched, on_round
         self.search, self.capacity = Search.of(design), Capacity(design)
         self.feature_ridge = 0.0
+        # Once this says so, the search is frozen at the active terms.
+        self.too_dear: Callable[[Controller], bool] = lambda controller: False
         counts = [np.asarray(design.rows.counts)] if counts is None else counts
         self.imputer = Imputer(design) if design.imputes else None
         rows = design.counted(design.rows, counts)
@@ -111,7 +113,9 @@ class Controller:
 
     def on_all_rows(self) -> Self:
         """One lane, with the design's own counts, that starts where the first lane is."""
-        return self.branch([0], [np.asarray(self.design.rows.counts)])
+        other = self.branch([0], [np.asarray(self.design.rows.counts)])
+        other.too_dear = lambda controller: False
+        return other
 
     @property
     def active(self) -> set[Term]:
@@ -120,18 +124,8 @@ class Controller:
 
     def frozen_at(self, terms: Set[Term]) -> Self:
         """A controller that searches only the pairs and these terms. Other terms drop out at its next fit."""
-        other, search = copy(self), self.search.freeze(terms)
-        other.scans = [
-            Scan(
-                search,
-                scan.problem,
-                scan.params,
-                {term for term in scan.active if search.tests(term, terms)},
-                scan.dtype,
-            )
-            for scan in self.scans
-        ]
-        other.search = search
+        other = copy(self)
+        other._freeze(terms)
         # Many steps are still to come, so a compilation with no padding pays, if all pairs fit in less room.
         pairs = comb(len(self.design.columns), 2)
         if pairs <= self.capacity.lengths["terms"]:
@@ -156,6 +150,19 @@ class Controller:
     def fit_terms(self, terms: Set[Term], lams: Sequence[float], *, slack: float = 1.0) -> list[Optimum]:
         """The optimum of each lane at its lam, over these terms alone."""
         return self._run(lambda tolerance: [self._solve(terms, lams, tolerance)], lams, slack)
+
+    def _freeze(self, terms: Set[Term]) -> None:
+        self.search = search = self.search.freeze(terms)
+        self.scans = [
+            Scan(
+                search,
+                scan.problem,
+                scan.params,
+                {term for term in scan.active if search.tests(term, terms)},
+                scan.dtype,
+            )
+            for scan in self.scans
+        ]
 
     def _extrapolate(self, lams: Sequence[float]) -> None:
         """Weights change about linearly in the logarithm of lam, so the last two solutions point to the next."""
@@ -221,6 +228,8 @@ class Controller:
             loose = min(_LOOSENESS * float(np.linalg.norm(list(entering.values()))), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
             history.append(self._solve(working, lams, tolerance))
+            if self.search.frozen is None and self.too_dear(self):
+                self._freeze(self.active)
 
     def _entering(
         self, lams: Sequence[float], kept: Set[Term], least: float | None, thorough: bool

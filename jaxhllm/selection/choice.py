@@ -17,7 +17,7 @@ from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.lanes import lanes_worth_batching
 from jaxhllm.hierarchical.path import first_lam
 from jaxhllm.model.report import Selection
-from jaxhllm.selection.costs import budget, higher_order_cost
+from jaxhllm.selection.costs import too_dear
 from jaxhllm.selection.scores import information_criterion, row_losses
 from jaxhllm.selection.splits import Folds
 
@@ -26,13 +26,11 @@ _MOST_LAMS = 30
 # The walk ends after this many lams in a row that are worse than the best, or one that is clearly worse.
 _PATIENCE, _CRITERION_PATIENCE = 2, 3
 _CLEARLY = 2.0
-# It also ends when the next lam promises less than this share of the score's standard error.
-_SMALL_GAIN, _SMALL_DEAR_GAIN = 0.05, 0.5
+# It also ends when the next lam promises less than this share of the score's standard error, or in
+# a dear walk when the last one gained less than the second share.
+_SMALL_GAIN, _SMALL_DEAR_GAIN = 0.05, 0.3
 # A dear walk takes two steps at once while the last one gained this many standard errors.
 _LARGE_GAIN = 1.0
-# The cost of the higher terms is taken to grow as it last did, by at most this factor.
-_MOST_GROWTH = 3
-DEBUG = False
 
 Losses = Float[np.ndarray, " scored"]
 
@@ -71,12 +69,12 @@ def by_criterion(controller: Controller, method: str, observations: int) -> Choi
 
 
 def _choose(walk: "_Walk", lam: float) -> Choice:
-    cost = 0.0
+    walk.lanes.too_dear = too_dear
     while walk.try_lam(lam) and walk.next_gain() >= _SMALL_GAIN:
-        last_cost, cost, lam = cost, higher_order_cost(walk.lanes), lam * _LAM_STEP
-        if cost * np.clip(cost / max(last_cost, 1), 1, _MOST_GROWTH) > budget(walk.lanes):
-            pairs = walk.frozen_at(set()).finish(lam, _SMALL_GAIN)
-            higher = walk.frozen_at(walk.lanes.active).finish(lam, _SMALL_DEAR_GAIN, rival=pairs)
+        lam *= _LAM_STEP
+        if walk.lanes.search.frozen is not None:
+            pairs = walk.frozen_at(set()).finish(lam)
+            higher = walk.frozen_at(walk.lanes.active).finish(lam, rival=pairs)
             return min(higher, pairs, key=lambda each: min(each.scores)).choice()
     return walk.choice()
 
@@ -108,11 +106,6 @@ class _Walk:
         losses = self.losses_at(self.lanes, lam)
         self.lams, self.losses = (*self.lams, lam), (*self.losses, losses)
         self.scores = (*self.scores, float(self.weights @ losses))
-        if DEBUG:
-            lanes = self.lanes
-            print(
-                f"{__import__('time').perf_counter() % 1000:.1f} {lam:.2g} {self.scores[-1]:.4f} terms {len(lanes.scans[0].active)} params {len(lanes.scans[0].problem.layout.block)}/{len(lanes.scans[0].params)} {lanes.search.name}"
-            )
         since_best = len(self.lams) - 1 - self.best
         if since_best == 0:
             self.at_best = self.lanes.branch(range(len(self.lanes.scans)))
@@ -125,9 +118,10 @@ class _Walk:
 
     def next_gain(self) -> float:
         """What the next lam promises, in standard errors. It is infinite unless the gains are shrinking."""
-        gain, ratio = self._gain_and_ratio()
-        error = self._error(self.losses[-1])
-        return gain * ratio / error if self.held_out and ratio < 1 and error > 0 else np.inf
+        if not self.held_out or len(self.lams) < 4:
+            return np.inf
+        (before, last), error = self._gains()[-2:], self._error(self.losses[-1])
+        return last**2 / before / error if 0 < last < before and error > 0 else np.inf
 
     def frozen_at(self, terms: Set[Term]) -> "_Walk":
         """A walk from here on that allows no higher terms but these."""
@@ -135,15 +129,18 @@ class _Walk:
         walk.lanes = self.lanes.frozen_at(terms)
         return walk
 
-    def finish(self, lam: float, small_gain: float, rival: "_Walk | None" = None) -> "_Walk":
-        """Walk on from `lam`, unless it shows no sign of beating the `rival`."""
+    def finish(self, lam: float, rival: "_Walk | None" = None) -> "_Walk":
+        """Walk on from `lam` while steps are worth their cost, and there is a sign of beating the `rival`."""
         first = len(self.lams)
-        while self.try_lam(lam) and (rival is None or self._may_beat(rival)):
-            gain, _ = self._gain_and_ratio()
-            if len(self.lams) > first + 2 and self.next_gain() < small_gain:
+        while self.try_lam(lam):
+            gain, error = self._gains()[-1], self._error(self.losses[-1])
+            if (
+                self.held_out
+                and len(self.lams) > first + 1
+                and (gain < _SMALL_DEAR_GAIN * error or (rival and not self._may_beat(rival)))
+            ):
                 break
-            striding = self.held_out and gain > _LARGE_GAIN * self._error(self.losses[-1])
-            lam *= _LAM_STEP ** (2 if striding else 1)
+            lam *= _LAM_STEP ** (2 if self.held_out and gain > _LARGE_GAIN * error else 1)
         return self
 
     def choice(self) -> Choice:
@@ -152,17 +149,15 @@ class _Walk:
         return Choice(selection, self.lams[self.best], self.at_best)
 
     def _may_beat(self, rival: "_Walk") -> bool:
-        """Whether this walk has passed the rival's best, or leads it by a standard error at this lam."""
-        there = np.interp(-np.log(self.lams[-1]), -np.log(rival.lams), rival.scores)
-        return min(self.scores) < min(rival.scores) or self.scores[-1] < there - self._error(self.losses[-1])
+        """Whether this walk has passed the rival's best, or at that lam will lead by a standard error."""
+        depths, goal = -np.log(self.lams[-2:]), -np.log(rival.lams[rival.best])
+        before, lead = np.interp(depths, -np.log(rival.lams), rival.scores) - self.scores[-2:]
+        lead += (lead - before) * max(goal - depths[1], 0) / (depths[1] - depths[0])
+        return min(self.scores) < min(rival.scores) or lead > self._error(self.losses[-1])
 
-    def _gain_and_ratio(self) -> tuple[float, float]:
-        """The latest gain for one step of lam, and the factor by which gains change in one step."""
-        if len(self.lams) < 4:
-            return 0.0, np.inf
-        steps = np.diff(np.log(self.lams[-3:])) / np.log(_LAM_STEP)
-        before, last = -np.diff(self.scores[-3:]) / steps
-        return float(last), float(last / before) ** (2 / steps.sum()) if min(before, last) > 0 else np.inf
+    def _gains(self) -> Float[np.ndarray, " steps"]:
+        """What each lam gained over the one before, for one step of lam."""
+        return -np.diff(self.scores) * np.log(_LAM_STEP) / np.diff(np.log(self.lams))
 
     def _error(self, values: Losses) -> float:
         return sqrt(self.weights @ (values - self.weights @ values) ** 2 / self.observations)

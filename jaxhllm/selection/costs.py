@@ -11,10 +11,14 @@ from jaxhllm.hierarchical.controller import Controller
 # of a higher-order monomial.
 _WEIGHT, _FEATURE, _PAIR, _MONOMIAL = 500, 3, 0.01, 0.2
 # Higher-order terms may cost this much a step, or this many times what the pairs cost.
-_AFFORDABLE, _AFFORDABLE_RATIO = 12e6, 8
+_AFFORDABLE, _AFFORDABLE_RATIO = 9e6, 3
 
 
-def higher_order_cost(lanes: Controller) -> float:
+def too_dear(lanes: Controller) -> bool:
+    return _higher_order_cost(lanes) > _budget(lanes)
+
+
+def _higher_order_cost(lanes: Controller) -> float:
     design, layout = lanes.design, lanes.design.layout(in_order(lanes.active))
     higher = layout.orders > 2
     products = (
@@ -23,7 +27,7 @@ def higher_order_cost(lanes: Controller) -> float:
     return _WEIGHT * layout.block_sizes[higher].sum() + _MONOMIAL * products * _rows(lanes)
 
 
-def budget(lanes: Controller) -> float:
+def _budget(lanes: Controller) -> float:
     design, basis = lanes.design, lanes.design.basis
     each = basis.features * (_FEATURE + _PAIR * basis.width * design.copies)
     pairs = _FEATURE * design.grid_work if design.uses_states else each * _rows(lanes)
