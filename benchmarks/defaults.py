@@ -9,7 +9,6 @@ rows is set aside, both models choose lam on the rest, and the complete rows of 
 import sys
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from harness import in_fresh_process, read, serve
 
@@ -33,7 +32,8 @@ def gain_over_pairs(table: pd.DataFrame) -> str:
     pairs = hllm.fit(train, max_order=2, loss=ours.report.loss)
     score = hllm.Model.log_prob if ours.report.loss == "exact" else hllm.Model.pseudo_log_prob
     gains = score(ours, test) - score(pairs, test)
-    return f"score {score(ours, test).mean():.3f}, {gains.mean():+.3f} ± {gains.std() / np.sqrt(len(gains)):.3f} over pairs"
+    own = score(ours, test)
+    return f"score {own.mean():.3f} ± {own.sem():.3f}, {gains.mean():+.3f} ± {gains.sem():.3f} over pairs"
 
 
 if __name__ == "__main__":

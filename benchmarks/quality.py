@@ -49,9 +49,7 @@ def sweep(folder: Path) -> None:
         swept, batched = timed(hllm.sweep, table, lams=lams, loss=loss)
         cold = sum(timed(hllm.fit, table, lam=lam, loss=loss)[1] for lam in lams)
         gap = np.abs(swept.summary()["objective"] / path.summary()["objective"] - 1).max()
-        print(
-            f"{name}: path {warm:.1f} s, sweep {batched:.1f} s, 32 cold fits {cold:.1f} s; objectives agree to {gap:.0e}"
-        )
+        print(f"{name}: path {warm:.1f} s, sweep {batched:.1f} s, cold fits {cold:.1f} s; gap {gap:.0e}")
 
 
 def labels(folder: Path) -> None:
@@ -60,6 +58,9 @@ def labels(folder: Path) -> None:
     from sklearn.model_selection import GridSearchCV
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
+
+    def report(name: str, likelihood: float, exact_match: float) -> None:
+        print(f"{name:32} log-likelihood {likelihood:.3f}  exact match {exact_match:.3f}", flush=True)
 
     for name in ("emotions", "yeast"):
         parts = (read(folder, f"{name}.{part}") for part in ("train", "test"))
@@ -73,14 +74,14 @@ def labels(folder: Path) -> None:
         )
         ones = np.stack([search.fit(X, Y[label]).predict_proba(X_test)[:, 1] for label in Y], axis=1)
         right = np.where(Y_test, ones, 1 - ones)
-        print(
-            f"{name} logistic      log-likelihood {np.log(right).sum(axis=1).mean():.3f}  exact match {(right > 0.5).all(axis=1).mean():.3f}"
-        )
+        report(f"{name} logistic", np.log(right).sum(axis=1).mean(), (right > 0.5).all(axis=1).mean())
         for kind, max_order in (("pairwise", 2), ("hierarchical", None)):
             crf = hllm.conditional.HierarchicalCRF(max_order=max_order)
             _, seconds = timed(crf.fit, X, Y)
-            print(
-                f"{name} {kind:13} log-likelihood {crf.log_prob(X_test, Y_test).mean():.3f}  exact match {crf.score(X_test, Y_test):.3f}  fit in {seconds:.0f} s"
+            report(
+                f"{name} {kind} ({seconds:.0f} s)",
+                crf.log_prob(X_test, Y_test).mean(),
+                crf.score(X_test, Y_test),
             )
 
 

@@ -4,7 +4,7 @@ A proximal step must use the metric of the gradient step before it, or the two s
 So `hierarchical_prox` follows plain gradient steps only, and Adam comes with its prox built in.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -20,7 +20,7 @@ _SWEEPS = 5
 
 
 class ProxState(NamedTuple):
-    count: Int[Array, ""]
+    step: Int[Array, ""]
     estimates: NormEstimates
 
 
@@ -54,7 +54,7 @@ def hierarchical_prox(
 
     def update(updates: Array, state: ProxState, params: Array | None = None) -> tuple[Array, ProxState]:
         assert params is not None, "The proximal step needs the params: pass them to update."
-        steps = jnp.full_like(params, _rate(learning_rate, state.count))
+        steps = jnp.full_like(params, _rate(learning_rate, state.step))
         new, state = _prox(objective, strengths, params + updates, steps, state)
         return new - params, state
 
@@ -88,14 +88,14 @@ def proximal_adam(
         mean, mean_state = first.update(gradient, state.mean)
         square, square_state = second.update(gradient**2, state.mean_square)
         largest = jnp.maximum(state.largest_square, _shared_by_blocks(objective, jnp.asarray(square)))
-        steps = _rate(learning_rate, state.prox.count) / (jnp.sqrt(largest) + eps)
+        steps = _rate(learning_rate, state.prox.step) / (jnp.sqrt(largest) + eps)
         new, prox_state = _prox(objective, strengths, params - steps * jnp.asarray(mean), steps, state.prox)
         return new - params, AdamState(prox_state, mean_state, square_state, largest)
 
     return optax.GradientTransformation(init, update)  # pyright: ignore
 
 
-def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> ScalarLike:
+def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> Any:
     return learning_rate(count) if callable(learning_rate) else learning_rate
 
 
@@ -138,4 +138,4 @@ def _prox(
     )
     point, estimates, _ = penalty.prox(moved / scales, jnp.ones((), moved.dtype), state.estimates)
     new = point * scales if ridge is None else point * scales / (1 + 2 * steps * ridge)
-    return new.astype(moved.dtype), ProxState(optax.safe_increment(state.count), estimates)
+    return new.astype(moved.dtype), ProxState(optax.safe_increment(state.step), estimates)

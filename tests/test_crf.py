@@ -80,7 +80,7 @@ def test_objective_matches_cvxpy_and_the_models_own_scores(loss, feature_terms):
         solution = hllm.solve(problem, 0.01)
         scores = model.log_prob(X, Y) if loss == "exact" else model.pseudo_log_prob(X, Y)
         assert solution.objective == pytest.approx(best, rel=1e-7)
-        assert -scores.mean() == pytest.approx(problem.mean_loss(solution.params), rel=1e-6)
+        assert -scores.mean() == pytest.approx(float(problem.mean_loss(solution.params)), rel=1e-6)
 
 
 def test_with_no_terms_it_is_logistic_regression():

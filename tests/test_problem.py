@@ -26,7 +26,7 @@ def problems(**options):
 
 
 def central_difference(function, x, direction=1.0, step=1e-4):
-    return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+    return float(function(x + step * direction) - function(x - step * direction)) / (2 * step)
 
 
 @pytest.mark.parametrize("x64_on", [False, True], ids=["float32", "float64"])
@@ -84,7 +84,7 @@ def test_gradient_in_term_weights_and_row_weights():
         direction = np.zeros(len(weights))
         direction[part] = rng.normal(size=direction[part].shape)
         assert gradient @ direction == pytest.approx(central_difference(score, weights, direction), rel=1e-5)
-    assert jax.jvp(score, (weights,), (direction,))[1] == pytest.approx(gradient @ direction)
+    assert jax.jvp(score, (weights,), (direction,))[1] == pytest.approx(float(gradient @ direction))
 
 
 def test_a_zero_pair_under_a_triple_still_moves():

@@ -1,7 +1,7 @@
 """The hierarchical conditional random field, as a scikit-learn estimator."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -58,8 +58,9 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         seed: int = 0,
     ) -> None:
         self.lam, self.feature_ridge, self.feature_terms = lam, feature_ridge, feature_terms
-        self.max_order, self.loss, self.parameterization = max_order, loss, parameterization
-        self.folds, self.seed = folds, seed
+        self.loss: LossName = loss
+        self.parameterization: Parameterization = parameterization
+        self.max_order, self.folds, self.seed = max_order, folds, seed
 
     def fit(self, X: Any, Y: Any, sample_weight: Any = None) -> Self:
         """`Y` has one column for each label, with any levels."""
@@ -141,7 +142,7 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
     def _standardised(self, X: Any) -> Float[np.ndarray, "rows covariates"]:
         check_is_fitted(self)
         if isinstance(X, pd.DataFrame) and set(getattr(self, "feature_names_in_", ())) == set(X.columns):
-            X = X[self.feature_names_in_]  # pyright: ignore
+            X = cast(Any, X[self.feature_names_in_])  # pyright: ignore
         return (np.asarray(validate_data(self, X, dtype=float, reset=False)) - self.mean_) / self.scale_
 
     def _rows(

@@ -4,7 +4,7 @@ The params are the main effects, their slopes on the features, and the weights. 
 the features, each weight has one copy for the intercept and one for each feature, all in the term's block.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -109,7 +109,9 @@ class ConditionalObjective(Objective):
         variances = np.sum(own * basis.values**2, axis=1) - np.sum(own * basis.values, axis=1) ** 2
         squares = np.average(np.asarray(design.rows.covariates) ** 2, axis=1, weights=design.rows.counts)
         curvatures = np.outer(np.maximum(variances, 1e-6), np.where(squares > 0, squares, 1))
-        return cls(**_fields_of(plain) | {"block": block}, slope_curvatures=curvatures, copies=layout.copies)
+        return cls(
+            **_fields_of(replace(plain, block=block)), slope_curvatures=curvatures, copies=layout.copies
+        )
 
     def split(self, params: Float[AnyArray, " params"]) -> tuple[Any, Any]:
         """The slopes, of shape (features, covariates), and for each copy the params of the plain layout."""

@@ -95,7 +95,9 @@ class Controller:
         other = copy(self)
         lanes = list(lanes)
         other.scans = [self.scans[lane] for lane in lanes]
-        other._trail = tuple(tuple([each[lane] for lane in lanes] for each in fit) for fit in self._trail)
+        other._trail = tuple(
+            ([lams[i] for i in lanes], [scans[i] for i in lanes]) for lams, scans in self._trail
+        )
         if counts is not None:
             # Keeping a pseudo-count that is no longer needed changes nothing, and saves a compilation.
             distinct = replace(self.design.rows, pseudo_count=self.scans[0].problem.rows.pseudo_count)

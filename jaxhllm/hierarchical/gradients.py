@@ -46,7 +46,7 @@ class GridGradients:
     variables: int
     loss: float
 
-    @cached_property
+    @property
     def orders(self) -> Int[np.ndarray, " subsets"]:
         return np.bitwise_count(np.arange(len(self.norms))).astype(np.int16)
 

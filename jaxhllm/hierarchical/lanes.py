@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -61,7 +62,7 @@ def solve_lanes(
     def in_lane(own: Rows, lam: Array, start: Array) -> Solution:
         return one(problems[0].with_rows(eqx.combine(shared, own)), lam, start=start)
 
-    stacked = own, np.array(lams), np.stack(starts)
+    stacked: Any = own, np.array(lams), np.stack(starts)
     if batched.mesh is not None:
         stacked = jax.device_put(stacked, NamedSharding(batched.mesh, PartitionSpec(AXIS)))
     leaves, structure = jax.tree.flatten(jax.device_get(jax.vmap(in_lane)(*stacked)))

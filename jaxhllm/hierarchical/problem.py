@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jaxhllm.arrays import AnyArray, as_array, namespace, sum_by
@@ -193,7 +194,7 @@ def solve(
     """
     design, objective = problem.design, problem.objective
     check_choice("solver", solver or design.options.solver, SolverName)
-    lam = lam if isinstance(lam, jax.core.Tracer) else check_number("lam", lam)
+    lam = lam if isinstance(lam, Tracer) else check_number("lam", lam)
     dtype = _dtype(problem)
     tolerance = solve_tolerance(design, dtype) if tolerance is None else tolerance
     return find_optimum(

@@ -136,7 +136,7 @@ class Scan:
         cls, search: Search, problem: Problem, params: Float[np.ndarray, " params"], dtype: np.dtype
     ) -> Self:
         layout = problem.layout
-        active = closure(layout.terms[index] for index in np.flatnonzero(layout.block_norms(params)))
+        active = closure(layout.terms[index] for index in np.flatnonzero(layout.block_norms(params)).tolist())
         return cls(search, problem, params, active | search.design.forced, dtype)
 
     def on(self, rows: Rows) -> "Scan":
@@ -182,15 +182,13 @@ class Scan:
             return lam
         # A higher term must also lift its sub-terms' groups. For any step, the loss's fall over the
         # penalty's rise bounds the answer from below, and the proximal step at each bound gives a better one.
-        lam *= design.order_weights(np.array(len(worst))) / sum(
-            design.order_weights(np.array(len(term))) for term in sub_terms(worst)
-        )
-        terms = in_order(closure(term for term, _ in self._failing(lam, gradients)))
+        lam *= float(design.term_weights([worst]).sum() / design.term_weights(list(sub_terms(worst))).sum())
+        terms = in_order(closure(term for term, _ in self._failing(lam, gradients)) - self.active)
         norms = gradients.norms[[gradients.index(term) for term in terms]]
         for _ in range(_BOUND_STEPS):
             moves = _proximal_step(design, terms, norms, lam * (1 - _BOUND_MARGIN), _SWEEPS)
             if moves.any():
-                lam = max(lam, norms @ moves / design.penalty(terms, moves))
+                lam = max(lam, float(norms @ moves) / design.penalty(terms, moves))
         return float(lam) * (1 + _BOUND_MARGIN)
 
     def _failing(self, lam: float, gradients: Gradients) -> Iterator[tuple[Term, float]]:

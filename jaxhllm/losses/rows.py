@@ -36,7 +36,7 @@ class Rows(eqx.Module):
 
     @property
     def shares(self) -> Float[Array, " rows"]:
-        return self.counts / jnp.sum(self.counts)
+        return jnp.asarray(self.counts) / jnp.sum(self.counts)
 
     def unseen_shares(self, sizes: tuple[int, ...]) -> Float[Array, "variables levels"] | None:
         """For each level without rows, the share of every row that is read as having that level instead."""

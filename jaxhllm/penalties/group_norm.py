@@ -2,7 +2,7 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxhllm.arrays import AnyArray, safe_sqrt, sum_by, take
 from jaxhllm.penalties.dykstra import Corrections, dykstra
@@ -26,7 +26,7 @@ class GroupNorm(eqx.Module):
     """The block of each coordinate. One that is past the end marks a free coordinate."""
     groups: Groups
     radii: Float[Array, " groups"]
-    resolution: Float[Array, ""]
+    resolution: ArrayLike
     """A group whose norm is below this is set to exactly zero."""
     blocks: int = eqx.field(static=True)
     prox_sweeps: int = eqx.field(static=True, default=_PROX_SWEEPS)

@@ -46,7 +46,7 @@ class Groups:
     def sum_by_member(self, values: Float[Array, " memberships"], size: int) -> Float[Array, " size"]:
         return sum_by(self.member, values, size)
 
-    def covered(self, chosen: Bool[Array, " groups"], size: int) -> Bool[Array, " size"]:
+    def covered(self, chosen: Bool[AnyArray, " groups"], size: int) -> Bool[Array, " size"]:
         """Whether each coordinate lies in one of the chosen groups."""
         return self.sum_by_member(take(chosen, self.group).astype(np.int32), size) > 0
 

@@ -47,8 +47,8 @@ class _Sweep(NamedTuple):
 
 def proximal_point(
     x: Float[AnyArray, " size"], groups: Groups, radii: Float[AnyArray, " groups"], sweeps: int
-) -> Float[Array, " size"]:
-    """The `z` that minimises `||z - x||**2 / 2 + sum(radii * groups.norms(z))`, with no earlier call to start from."""
+) -> Float[AnyArray, " size"]:
+    """The `z` that minimises `||z - x||**2 / 2 + sum(radii * groups.norms(z))`, from a cold start."""
     xp, norms, precision = namespace(x, radii), groups.norms(x), np.finfo(x.dtype)
     resolution = xp.maximum(
         float(precision.eps) ** 0.8 * xp.max(norms, initial=0), float(precision.tiny) ** 0.25

@@ -37,7 +37,7 @@ def prune(controller: Controller, lam: float, observations: int) -> Set[Term]:
     ):
         thresholds, estimates = pruner.thresholds(candidates), pruner.estimates(candidates)
         ranked = [
-            (candidates[i], thresholds[i], estimates[i])
+            (candidates[i], float(thresholds[i]), float(estimates[i]))
             for i in np.argsort(estimates / thresholds, kind="stable")
         ]
         if weak := [entry for entry in ranked if entry[2] < entry[1]]:
