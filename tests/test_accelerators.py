@@ -51,6 +51,6 @@ def test_programs_lower_with_pinned_precision_and_no_host_calls(name):
     text = exported.mlir_module()
     assert exported.platforms == ("cuda", "tpu")
     assert not re.search("callback|infeed|outfeed|xf64", text)
-    products = [line for line in text.splitlines() if "dot_general" in line and "->" in line]
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products or name in ("pseudo_kernel", "maps")
     assert all("HIGHEST" in line for line in products)

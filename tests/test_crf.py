@@ -131,6 +131,7 @@ def test_names_labels_and_awkward_columns():
     assert predicted.index.equals(frame.index)
     assert (predicted["a"].to_numpy() == labels["a"]).mean() > 0.6
     assert np.isfinite(model.log_prob(frame, labels[["once", "never", "b", "a"]])).all()
+    assert model.score(frame, labels.assign(never=1)) == 0
     assert cross_val_score(HierarchicalCRF(lam=0.01, feature_ridge=0.01), X, Y, cv=2).min() > 1 / len(STATES)
 
 

@@ -27,6 +27,9 @@ WIDE = RNG.integers(2, size=(50, 100))
         (ROWS.assign(x=np.nan), {}, "'x' has only missing values"),
         (ROWS.assign(x=[[1]] * 300), {}, "'x'.*cannot be labels"),
         (COUNTS, {}, "'count' seems to hold counts"),
+        (COUNTS.drop(columns="c"), {}, "'count' seems to hold counts"),
+        (ROWS, {"lams": [0.1]}, "lams= is not an option"),
+        (ROWS, {"lam": None, "penalty": "ridge", "max_order": 2, "select": "bic"}, "keeps them all"),
         (COUNTS, {"counts": "n"}, "counts='n' is not a column"),
         (COUNTS.assign(count=-1), {"counts": "count"}, "'count'.*not negative"),
         (COUNTS.assign(count=np.nan), {"counts": "count"}, "'count'.*finite"),
@@ -137,4 +140,40 @@ def test_a_csv_path_equals_its_frame(tmp_path):
     COUNTS.to_csv(tmp_path / "counts.csv", index=False)
     assert (
         hllm.fit(tmp_path / "counts.csv", counts="count", lam=0.01).report == hllm.fit(ROWS, lam=0.01).report
+    )
+
+
+def test_counts_passed_by_value():
+    expected, shuffled = hllm.fit(ROWS, lam=0.01).report, COUNTS.sample(frac=1, random_state=0)
+    assert (
+        hllm.fit(shuffled[["a", "b", "c"]].to_numpy(), counts=shuffled["count"], lam=0.01).report == expected
+    )
+    assert hllm.fit(COUNTS, counts=COUNTS["count"].to_numpy(), lam=0.01).report == expected
+
+
+def test_a_held_out_count_table_is_read_as_one():
+    assert hllm.fit(ROWS, validation=COUNTS).report == hllm.fit(ROWS, validation=ROWS).report
+
+
+def test_proportions_need_a_lam():
+    shares = COUNTS.assign(count=COUNTS["count"] / 300)
+    assert hllm.fit(shares, counts="count", lam=0.01).terms == hllm.fit(ROWS, lam=0.01).terms
+    with pytest.raises(ValueError, match="proportions"):
+        hllm.fit(shares, counts="count")
+
+
+@pytest.mark.parametrize("options", [{"lam": 0}, {"lam": 0.1, "forced": [("a", "c")]}])
+def test_unpenalised_terms_with_no_maximum_say_so(options):
+    with pytest.warns(hllm.ConvergenceWarning, match="no maximum"):
+        assert not hllm.fit(ROWS.assign(c=ROWS["a"]), **options).report.converged
+
+
+def test_new_weights_neither_revive_dropped_rows_nor_inflate_the_pseudo_count():
+    table = ROWS.assign(
+        a=pd.Categorical(ROWS["a"], categories=[0, 1, 2]), b=ROWS["b"].mask(ROWS.index % 5 == 0)
+    )
+    problem = hllm.Problem(table, missing="drop")
+    reweighted = problem.with_weights(np.full(300, 1 / 300))
+    assert hllm.solve(reweighted, 0.01).objective == pytest.approx(
+        float(hllm.solve(problem, 0.01).objective), rel=1e-5
     )

@@ -71,7 +71,9 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         ridge = None if self.feature_ridge is None else check_number("feature_ridge", self.feature_ridge)
         check_count("folds", self.folds, least=2)
         features = np.asarray(validate_data(self, X, dtype=float))
-        dataset = with_features(read_table(_as_labels(Y), sample_weight), features)
+        dataset = with_features(
+            read_table(_as_labels(Y), None if sample_weight is None else np.asarray(sample_weight)), features
+        )
         self.mean_ = np.average(features, axis=0, weights=dataset.counts)
         spread = np.sqrt(np.average((features - self.mean_) ** 2, axis=0, weights=dataset.counts))
         self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, np.inf)
@@ -130,8 +132,11 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows whose labels are all predicted right."""
-        predicted, true = (self._rows(X, labels)[1] for labels in (self.predict(X), y))
-        return float(np.average((predicted == true).all(axis=1), weights=sample_weight))
+        predicted, true = _as_labels(self.predict(X)), _as_labels(y)
+        if set(true.columns) != set(predicted.columns) or len(true) != len(predicted):
+            raise ValueError(f"y must have {len(predicted)} rows, and the labels {list(predicted.columns)}.")
+        right = predicted.to_numpy(object) == true[predicted.columns].to_numpy(object)
+        return float(np.average(right.all(axis=1), weights=sample_weight))
 
     def model_at(self, x: Any) -> Model:
         """The model of the labels for one row of features, with all the queries of any `Model`."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxhllm.data.csv_file import read_csv
 from jaxhllm.data.variables import MISSING, Variables, factorize, listed, plain, sorted_labels
@@ -37,6 +37,8 @@ class Dataset:
     incomplete: float = 0.0
     """How many observations had missing cells."""
     features: Float[np.ndarray, "rows covariates"] | None = None
+    usable: Bool[np.ndarray, " rows"] | bool = True
+    """False for a row with no count that could not be encoded, and holds another row's codes."""
 
 
 def read_table(
@@ -47,8 +49,8 @@ def read_table(
     missing: MissingPolicy = "use",
 ) -> Dataset:
     """Encode a table. Its levels are found from its rows, unless `variables` gives them."""
-    frame, weights = split_counts(as_frame(table, variables), counts)
-    if counts is None and variables is None and (name := likely_counts(frame)) is not None:
+    frame, weights = split_counts(*_frame_and_counts(table, counts, variables))
+    if variables is None and counts is None and (name := likely_counts(frame)) is not None:
         raise ValueError(
             f"Column {name!r} seems to hold counts. Pass counts={name!r}, or make it a pandas Categorical "
             "if it is a variable."
@@ -68,9 +70,35 @@ def read_table(
     weights = weights * ~incomplete if missing == "drop" else weights
     observed = frame if weights.all() else frame.loc[weights > 0]
     variables = variables or _find_variables(observed, max(len(observed), weights.sum()), missing)
+    usable = weights > 0
     if observed is not frame:
-        frame = _with_known_levels(frame, weights > 0, variables)
-    return Dataset(variables, variables.encode(frame), weights, count)
+        # A row with no count is as good as absent, so one with an unknown label becomes a copy of another.
+        known = [
+            frame.iloc[:, place].isin(levels)
+            for place, levels in zip(variables.places_in(frame.columns), variables.levels, strict=True)
+            if place is not None
+        ]
+        usable |= np.all(known, axis=0)
+        frame = frame.iloc[np.where(usable, np.arange(len(frame)), np.argmax(weights > 0))]
+    return Dataset(variables, variables.encode(frame), weights, count, usable=usable)
+
+
+def _frame_and_counts(
+    table: TableLike, counts: CountsLike, variables: Variables | None
+) -> tuple[pd.DataFrame, CountsLike]:
+    frame = as_frame(table, variables)
+    if counts is None and variables is not None:
+        # Held-out rows may come as a table of counts, whose count column is none of the variables.
+        name = likely_counts(frame)
+        return frame, None if name in variables.names else name
+    if np.ndim(counts) == 1:
+        # Only a DataFrame has an index to match. A count column that is passed by value is no variable.
+        counts = counts if isinstance(table, pd.DataFrame) else np.asarray(counts)
+        for name in frame.columns:
+            named = str(name).lower() in _COUNT_NAMES or name == getattr(counts, "name", None)
+            if named and np.array_equal(frame[name], counts):
+                return frame, name
+    return frame, counts
 
 
 def with_features(dataset: Dataset, features: Any) -> Dataset:
@@ -126,7 +154,8 @@ def likely_counts(frame: pd.DataFrame) -> Hashable:
         if str(name).lower() in _COUNT_NAMES and frame[name].dtype.kind in "iuf" and frame.shape[1] > 1:
             # Of columns lettered a, b, c and so on, one is n by chance.
             plausible = str(name).lower() != "n" or frame[name].max() >= 10
-            if plausible and not frame.drop(columns=name).duplicated().any():
+            varied = frame[name].max() >= 20 and frame[name].nunique() > len(frame) / 4
+            if varied or (plausible and not frame.drop(columns=name).duplicated().any()):
                 return name
     return None
 
@@ -206,10 +235,3 @@ def _find_levels(column: pd.Series, name: Hashable, observations: float) -> tupl
                 "levels, or declare it with .astype('category') if each number is a level."
             )
     return tuple(labels)
-
-
-def _with_known_levels(frame: pd.DataFrame, counted: np.ndarray, variables: Variables) -> pd.DataFrame:
-    """A row with no count is as good as absent, so one with an unknown label becomes a copy of another."""
-    known = [frame[name].isin(levels) for name, levels in zip(variables.names, variables.levels, strict=True)]
-    usable = counted | np.all(known, axis=0)
-    return frame.iloc[np.where(usable, np.arange(len(frame)), np.argmax(counted))]

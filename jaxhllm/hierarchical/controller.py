@@ -230,7 +230,7 @@ class Controller:
             loose = min(_LOOSENESS * float(np.linalg.norm(list(entering.values()))), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
             history.append(self._solve(working, lams, tolerance))
-            if self.search.frozen is None and self.too_dear(self):
+            if self.search.frozen is None and self.design.options.search == "auto" and self.too_dear(self):
                 self._freeze(self.active)
 
     def _entering(

@@ -76,6 +76,7 @@ class Design:
             axis=1, keepdims=True
         )
         rows, self.row_places = self._merge(dataset)
+        self.usable = dataset.usable
         self.loss_name: Literal["exact", "pseudo"] = (
             self._choose_loss(rows) if options.loss == "auto" else options.loss
         )

@@ -45,7 +45,7 @@ class Settings(eqx.Module):
     def of(
         cls, design: Design, tolerance: ScalarLike, dtype: np.dtype, solver: SolverName, max_steps: int
     ) -> Self:
-        steps = np.array(max_steps, np.int32)
+        steps = np.array(min(max_steps, 2**30), np.int32)
         return cls(as_array(tolerance, dtype), steps, SOLVERS[solver], loss_dtype(design, dtype, tolerance))
 
 

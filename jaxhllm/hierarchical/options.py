@@ -1,10 +1,10 @@
 """The options that define a problem, and their checks."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import isfinite
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from jaxhllm.data.table import MissingPolicy
 from jaxhllm.factors.layout import Parameterization
@@ -34,6 +34,17 @@ class Options:
     tolerance: float | None = None
     max_steps: int = 10_000
     devices: Sequence[Any] | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """From a caller's keywords. None stands for the default."""
+        names = [field.name for field in fields(cls)]
+        for name in keywords:
+            if name not in names:
+                raise ValueError(
+                    f"{name}= is not an option here. Besides the named ones there are {', '.join(names)}."
+                )
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LossName)

@@ -44,7 +44,7 @@ def fit_path(
     [(0.3, []), (0.003, [(0, 1)])]
     """
     grid = _Grid(lams, n_lams, lam_ratio)
-    return _follow(Design.read(table, counts, Options(**options)), grid, progress, 1, None)
+    return _follow(Design.read(table, counts, Options.of(options)), grid, progress, 1, None)
 
 
 def sweep(
@@ -74,7 +74,7 @@ def sweep(
     spread = Devices(devices)
     if spread.across_processes:
         raise ValueError("A sweep spreads its lanes over one process's devices. Pass jax.local_devices().")
-    design = Design.read(table, counts, Options(**options))
+    design = Design.read(table, counts, Options.of(options))
     return _follow(design, grid, progress, lanes or lanes_that_fit(design) * spread.count, spread)
 
 

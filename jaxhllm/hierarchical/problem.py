@@ -12,12 +12,12 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
-from jaxhllm.arrays import AnyArray, as_array, namespace, sum_by
+from jaxhllm.arrays import NOWHERE, AnyArray, as_array, namespace, sum_by
 from jaxhllm.data.table import CountsLike, TableLike, read_table, with_features
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import all_terms, closure
 from jaxhllm.hierarchical.conditional import ConditionalDesign, ConditionalObjective
-from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.design import PSEUDO_COUNT, Design
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms
 from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum
@@ -58,7 +58,7 @@ class Problem(eqx.Module):
         feature_ridge: float = 0.01,
         **options: Any,
     ) -> None:
-        checked = Options(**options)
+        checked = Options.of(options)
         dataset = read_table(table, counts, missing=checked.missing)
         design = (
             Design(dataset, checked)
@@ -97,7 +97,7 @@ class Problem(eqx.Module):
         fields = {
             "objective": objective,
             "rows": rows,
-            "row_places": design.row_places,
+            "row_places": np.where(design.usable, design.row_places, NOWHERE),
             "feature_ridge": np.array(feature_ridge),
         }
         for name, value in (fields | {"design": design, "layout": layout}).items():
@@ -130,7 +130,11 @@ class Problem(eqx.Module):
         rows, places = design.encode(dataset if features is None else with_features(dataset, features))
         _require_fixed(design, rows)
         (rows,) = design.counted(rows, [np.asarray(rows.counts)])
-        return eqx.tree_at(lambda problem: problem.row_places, self.with_rows(rows), places)
+        return eqx.tree_at(
+            lambda problem: problem.row_places,
+            self.with_rows(rows),
+            np.where(dataset.usable, places, NOWHERE),
+        )
 
     def with_weights(self, weights: Float[AnyArray, " table_rows"]) -> "Problem":
         """The same rows with new counts, one for each row of the table. This can be traced."""
@@ -138,10 +142,10 @@ class Problem(eqx.Module):
             raise ValueError(
                 f"weights has shape {jnp.shape(weights)}. Give one for each of the {len(self.row_places)} rows."
             )
-        counts = sum_by(self.row_places, jnp.asarray(weights, float), len(self.rows.counts))
-        return self.with_rows(
-            replace(self.rows, counts=counts, pseudo_count=np.array(self.design.pseudo_count))
-        )
+        weights = jnp.asarray(weights, float)
+        counts = sum_by(self.row_places, weights, len(self.rows.counts))
+        smallest = jax.lax.stop_gradient(jnp.min(weights, where=weights > 0, initial=1))
+        return self.with_rows(replace(self.rows, counts=counts, pseudo_count=PSEUDO_COUNT * smallest))
 
     def with_features(self, features: Float[AnyArray, "rows covariates"]) -> "Problem":
         """The same rows with new features, such as a network's output. This can be traced."""

@@ -1,23 +1,29 @@
 """One call from a table to a model."""
 
+from collections.abc import Set
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from jaxhllm.data.table import CountsLike, Dataset, TableLike, as_frame, read_table
-from jaxhllm.factors.terms import in_order
+from jaxhllm.factors.terms import Term, in_order
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.options import Options, check_choice, check_count, check_number
 from jaxhllm.hierarchical.path import warn_unless_converged
+from jaxhllm.messages import warn
 from jaxhllm.model.model import Model
+from jaxhllm.model.report import ConvergenceWarning
 from jaxhllm.progress import Progress
 from jaxhllm.selection.choice import by_criterion, by_held_out_score
 from jaxhllm.selection.pruning import REFIT_SHARE, prune
 from jaxhllm.selection.splits import Folds, Observations
+from jaxhllm.statistics.existence import maximum_exists
+from jaxhllm.statistics.fit_terms import fit_columns
 
 Goal = Literal["prediction", "structure"]
 Select = Literal["auto", "cv", "holdout", "bic", "ebic"]
@@ -49,7 +55,7 @@ def fit(
     >>> fit(rows).terms
     [(0, 1), (0, 2), (1, 2), (0, 1, 2)]
     """
-    checked = Options(**options)
+    checked = Options.of(options)
     check_choice("goal", goal, Goal)
     check_choice("select", select, Select)
     check_count("folds", folds, least=2)
@@ -65,34 +71,50 @@ def fit(
         raise ValueError(
             "Across processes, fit needs a lam, and can neither prune nor refit. Pass lam alone."
         )
-    observations = Observations.of(design, dataset.counts)
+    if checked.penalty == "ridge" and select in ("bic", "ebic"):
+        raise ValueError(
+            f"select={select!r} counts terms, and penalty='ridge' keeps them all. Use select='cv'."
+        )
+    observations = cache(lambda: Observations.of(design, dataset.counts))
 
     with jax.enable_x64(True), Progress(None, shown=progress) as bar:
         if lam is not None:
             controller = Controller(design, on_round=bar.describe)
         else:
             if select in ("bic", "ebic"):
-                choice = by_criterion(Controller(design, on_round=bar.describe), select, observations.total)
+                choice = by_criterion(Controller(design, on_round=bar.describe), select, observations().total)
             else:
                 split = (
                     Folds.validation(design, held_out.counts)
                     if held_out
-                    else Folds.split(design, observations, folds, select)
+                    else Folds.split(design, observations(), folds, select)
                 )
                 choice = by_held_out_score(Controller(design, split.counts, on_round=bar.describe), split)
             controller, lam, selection = choice.lanes.on_all_rows(), choice.lam, choice.selection
         (optimum,) = controller.fit([lam], slack=ROUGH if goal == "structure" else _slack(controller))
-        terms = prune(controller, lam, observations.total) if goal == "structure" else optimum.scan.active
+        terms = prune(controller, lam, observations().total) if goal == "structure" else optimum.scan.active
         if refit:
-            from jaxhllm.statistics.fit_terms import fit_columns
-
             model = fit_columns(design, [design.in_table(term) for term in in_order(terms)])
         else:
             if goal == "structure":
                 (optimum,) = controller.fit_terms(terms, [lam * REFIT_SHARE])
             model = to_model(optimum, given_terms=goal == "structure")
-            warn_unless_converged([model])
+            model = _checked(model, design, optimum.scan.active if lam == 0 else design.forced)
     return Model(model.variables, model.factors, replace(model.report, selection=selection))
+
+
+def _checked(model: Model, design: Design, unpenalised: Set[Term]) -> Model:
+    """Warn if the fit did not converge, or if its unpenalised terms have no maximum to converge to."""
+    if unpenalised and maximum_exists(design, unpenalised) is False:
+        warn(
+            "The likelihood has no maximum: terms with no penalty can drive the probability of an empty cell "
+            "to zero. Use a positive lam, force fewer terms, or declare the cell impossible.",
+            ConvergenceWarning,
+        )
+        report = replace(model.report, converged=False, maximum_exists=False, proved="no terms")
+        return Model(model.variables, model.factors, report)
+    warn_unless_converged([model])
+    return model
 
 
 def _slack(controller: Controller) -> float:
@@ -111,4 +133,4 @@ def _read_validation(
 def _with_uncounted(dataset: Dataset, extra: Dataset) -> Dataset:
     """Rows that are only scored ride along with a count of zero, so that they share the compiled code."""
     counts = np.pad(dataset.counts, (0, len(extra.counts)))
-    return replace(dataset, codes=np.hstack([dataset.codes.T, extra.codes.T]).T, counts=counts)
+    return replace(dataset, codes=np.hstack([dataset.codes.T, extra.codes.T]).T, counts=counts, usable=True)

@@ -32,6 +32,11 @@ class Observations:
     def of(cls, design: Design, table_counts: Float[np.ndarray, " table_rows"]) -> Self:
         counts = np.asarray(design.rows.counts)
         is_contingency_table = len(table_counts) == len(counts) >= design.basis.states / 2
+        if is_contingency_table and len(counts) > 1 and counts.sum() < 1.01:
+            raise ValueError(
+                "The counts are proportions, which do not tell how much evidence there is. "
+                "Multiply them by the number of observations, or pass lam alone."
+            )
         if is_contingency_table or np.all(table_counts == np.round(table_counts)):
             row = np.flatnonzero(counts)
             number = np.ceil(counts[row]).astype(np.int64)

@@ -41,7 +41,7 @@ def bootstrap_terms(
          term  order  frequency
     0  (0, 1)      2        1.0
     """
-    checked = Options(**options)
+    checked = Options.of(options)
     check_choice("goal", goal, Goal)
     check_count("resamples", resamples)
     lam = None if lam is None else check_number("lam", lam)

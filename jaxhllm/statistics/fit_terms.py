@@ -57,7 +57,7 @@ def fit_terms(
             )
     if isinstance(terms, str) or not isinstance(terms, Iterable):
         raise ValueError(f"terms={terms!r} must be a list of tuples of column names, such as [('a', 'b')].")
-    design = Design.read(table, counts, Options(**options))
+    design = Design.read(table, counts, Options.of(options))
     return fit_columns(design, [tuple(sorted(find_columns(design.variables, term))) for term in terms])
 
 
