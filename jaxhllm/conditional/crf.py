@@ -146,9 +146,11 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
 
     def _standardised(self, X: Any) -> Float[np.ndarray, "rows covariates"]:
         check_is_fitted(self)
-        if isinstance(X, pd.DataFrame) and set(getattr(self, "feature_names_in_", ())) == set(X.columns):
-            X = cast(Any, X[self.feature_names_in_])  # pyright: ignore
-        return (np.asarray(validate_data(self, X, dtype=float, reset=False)) - self.mean_) / self.scale_
+        names = list(getattr(self, "feature_names_in_", ()))
+        ordered: Any = X[names] if isinstance(X, pd.DataFrame) and set(names) == set(X.columns) else X
+        return (
+            np.asarray(validate_data(self, cast(Any, ordered), dtype=float, reset=False)) - self.mean_
+        ) / self.scale_
 
     def _rows(
         self, X: Any, Y: Any

@@ -91,7 +91,7 @@ def _frame_and_counts(
         # Held-out rows may come as a table of counts, whose count column is none of the variables.
         name = likely_counts(frame)
         return frame, None if name in variables.names else name
-    if np.ndim(counts) == 1:
+    if counts is not None and np.ndim(counts) == 1:
         # Only a DataFrame has an index to match. A count column that is passed by value is no variable.
         counts = counts if isinstance(table, pd.DataFrame) else np.asarray(counts)
         for name in frame.columns:
