@@ -43,6 +43,7 @@ def hierarchical_prox(
     Chain it after `optax.sgd(learning_rate)`. For momentum, put `optax.ema` before that, which averages
     the gradient without lengthening the step. `sgd(momentum=...)` and `optax.adam` would solve another problem.
 
+    >>> import jax
     >>> problem = Problem([[0, 0], [1, 1], [1, 1], [0, 0], [0, 1]])
     >>> optimizer = optax.chain(optax.sgd(0.5), hierarchical_prox(problem, 0.5, 0.5))
     >>> params = problem.initial_params() + 0.1

@@ -194,7 +194,7 @@ def solve(
     >>> problem = Problem([[0, 0], [1, 1], [1, 1], [0, 0], [0, 1]])
     >>> solution = solve(problem, 0.05)
     >>> bool(solution.converged), round(float(solution.objective), 3)
-    (True, 1.187)
+    (True, 1.163)
     """
     design, objective = problem.design, problem.objective
     check_choice("solver", solver or design.options.solver, SolverName)

@@ -79,12 +79,13 @@ def shrinkage(
         pulls = squared_weights * take(radii / norms, groups.group)
         factors = 1 / (1 + groups.sum_by_member(pulls, size))
         factor = take(factors, groups.member)
-        shrunk = squares * factor**2
+        # Relative to the norms, since the squares of tiny ones would overflow the derivatives in float32.
+        shrunk = squares * (factor / take(norms, groups.group)) ** 2
         # How much of the shrinking is not this group's doing; rounding must not take it below its bound.
         others = xp.maximum(1 - pulls * factor, factor)
         total, sensitivity = groups.sum_by_group(shrunk), groups.sum_by_group(shrunk * others)
-        moves = sensitivity > float(np.finfo(x.dtype).tiny) ** 0.8
-        ratios = safe_sqrt(total) / norms
+        moves = sensitivity > float(np.finfo(x.dtype).tiny) ** 0.45
+        ratios = safe_sqrt(total)
         newton = 1 + (ratios - 1) * xp.where(moves, total, 1.0) / xp.where(moves, sensitivity, 1.0)
         momentum = 1 + _MOMENTUM * xp.clip(last.estimates.growth - 1, -_LARGEST_MOMENTUM, _LARGEST_MOMENTUM)
         new_norms = xp.maximum(norms * xp.maximum(newton, _LARGEST_DROP) * momentum, floor)
