@@ -68,23 +68,24 @@ def find_optimum(
     lam: Float[Array, ""],
     term_weights: Float[Array, " terms"],
     feature_ridge: Float[Array, "..."],
-    allowed: Bool[Array, " terms"],
+    allowed: Bool[Array, " terms"] | None,
     start: Float[Array, " params"],
     settings: Settings,
 ) -> Solution:
     """Minimise the loss on `rows` plus the penalty."""
     strengths = Strengths(lam * objective.term_weights * term_weights, feature_ridge)
-    solution = _optimum(objective, rows, strengths, allowed, start, settings)
-    # Compiled code cannot raise, so a negative strength or count gives NaN.
-    valid = jnp.all(
-        jnp.array([jnp.all(each >= 0) for each in (lam, term_weights, feature_ridge, rows.counts)])
-    )
-    poison = jnp.where(valid, 0, jnp.nan).astype(lam.dtype)
+    return replace(_optimum(objective, rows, strengths, allowed, start, settings), lam=lam)
+
+
+@jax.jit
+def nan_if_negative(solution: Solution, *inputs: Array) -> Solution:
+    """Compiled code cannot raise, so this is what a traced negative strength or count gives."""
+    valid = jnp.min(jnp.concatenate([jnp.ravel(each) for each in inputs])) >= 0
+    poison = jnp.where(valid, 0, jnp.nan).astype(solution.params.dtype)
     return replace(
         solution,
         params=solution.params + poison,
         objective=solution.objective + poison,
-        lam=lam,
         converged=solution.converged & valid,
     )
 
