@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxhllm.data.csv_file import read_csv
 from jaxhllm.data.variables import MISSING, Variables, factorize, listed, plain, sorted_labels
 
 # A DataFrame, a 2-D array (its columns are named 0, 1, ...) or the path of a CSV file.
@@ -122,6 +121,8 @@ def with_features(dataset: Dataset, features: Any) -> Dataset:
 def as_frame(table: TableLike, known: Variables | None = None) -> pd.DataFrame:
     """A DataFrame with distinct column names. A file's cells are read as the `known` levels that they spell."""
     if isinstance(table, str | os.PathLike):
+        from jaxhllm.data.csv_file import read_csv
+
         table = read_csv(
             table, levels=None if known is None else dict(zip(known.names, known.levels, strict=True))
         )

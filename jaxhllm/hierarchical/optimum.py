@@ -92,12 +92,18 @@ def nan_if_negative(solution: Solution, *inputs: Array) -> Solution:
 
 @jax.custom_jvp
 def _optimum(
-    objective: Objective, rows: Rows, strengths: Strengths, allowed: Array, start: Array, settings: Settings
+    objective: Objective,
+    rows: Rows,
+    strengths: Strengths,
+    allowed: Array | None,
+    start: Array,
+    settings: Settings,
 ) -> Solution:
     # The solver works on `params / scales`. A scale of zero holds a weight at zero.
     groups, term_scales = objective.groups, objective.term_scales(strengths)
     scales = objective.spread(
-        term_scales * ~groups.covered(~allowed, groups.count), objective.free_scales(strengths)
+        term_scales if allowed is None else term_scales * ~groups.covered(~allowed, groups.count),
+        objective.free_scales(strengths),
     )
     smooth_part = objective.smooth_part(rows, strengths, settings.loss_dtype)
 
@@ -152,7 +158,8 @@ def _optimum_tangent(primals: tuple, tangents: tuple) -> tuple[Solution, Solutio
 
     # Scaling by the penalty's own curvature keeps the system well conditioned beside a tiny group.
     norms, radii = objective.group_norms(params), objective.radii(strengths)
-    held = groups.covered(~allowed | ((norms == 0) & (radii > 0)), groups.count)
+    vanishes = (norms == 0) & (radii > 0)
+    held = groups.covered(vanishes if allowed is None else vanishes | ~allowed, groups.count)
     stiffness = groups.sum_by_member(take(radii / jnp.where(norms > 0, norms, 1), groups.group), groups.count)
     term_scales = jax.lax.rsqrt(objective.term_scales(strengths) ** -2 + stiffness)
     scales = jax.lax.stop_gradient(objective.spread(term_scales * ~held, objective.free_scales(strengths)))

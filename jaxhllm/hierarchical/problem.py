@@ -20,7 +20,7 @@ from jaxhllm.hierarchical.conditional import ConditionalDesign, ConditionalObjec
 from jaxhllm.hierarchical.design import PSEUDO_COUNT, Design
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms
 from jaxhllm.hierarchical.objective import Objective, Strengths
-from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum
+from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum, nan_if_negative
 from jaxhllm.hierarchical.options import Options, SolverName, check_choice, check_number
 from jaxhllm.hierarchical.precision import solve_tolerance
 from jaxhllm.losses.interface import Room
@@ -201,18 +201,25 @@ def solve(
     lam = lam if isinstance(lam, Tracer) else check_number("lam", lam)
     dtype = _dtype(problem)
     tolerance = solve_tolerance(design, dtype) if tolerance is None else tolerance
-    return find_optimum(
-        objective,
-        problem.rows,
+    strengths = (
         as_array(lam, dtype),
         _per_term("term_weights", term_weights, problem, dtype),
         as_array(problem.feature_ridge if feature_ridge is None else feature_ridge, dtype),
-        _per_term("mask", mask, problem, np.dtype(bool)),
+    )
+    solution = find_optimum(
+        objective,
+        problem.rows,
+        *strengths,
+        None if mask is None else _per_term("mask", mask, problem, np.dtype(bool)),
         as_array(objective.independence() if start is None else start, dtype),
         Settings.of(
             design, tolerance, dtype, solver or design.options.solver, max_steps or design.options.max_steps
         ),
     )
+    inputs = (*strengths, problem.rows.counts)
+    if namespace(*inputs) is np and all(each.min(initial=0) >= 0 for each in inputs):
+        return solution
+    return nan_if_negative(solution, *inputs)
 
 
 def strengths_of(

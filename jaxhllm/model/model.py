@@ -1,4 +1,7 @@
-"""The one fitted object that every discrete learner returns."""
+"""The one fitted object that every discrete learner returns.
+
+Effects, files and exports are imported when first used, because a fit on a small table is mostly start-up.
+"""
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
@@ -21,12 +24,9 @@ from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.model import queries
 from jaxhllm.model.answers import Estimate, decode, like_rows
 from jaxhllm.model.display import as_html, as_text
-from jaxhllm.model.effects import effects
-from jaxhllm.model.exchange import to_networkx, write_uai
 from jaxhllm.model.queries import Columns, Given
 from jaxhllm.model.report import Report
 from jaxhllm.model.scoring import pseudo_log_prob
-from jaxhllm.model.storage import read_model, write_model
 from jaxhllm.model.structure import FixedFactors, with_table
 from jaxhllm.model.traceable import Traceable
 
@@ -188,6 +188,8 @@ class Model(eqx.Module):
 
         An unpenalised fit's effects come with standard errors, tests and intervals.
         """
+        from jaxhllm.model.effects import effects
+
         return effects(
             self.variables,
             self.factors,
@@ -199,14 +201,20 @@ class Model(eqx.Module):
 
     def save(self, file: str | os.PathLike) -> None:
         """Write the model to a file that `load` opens. An existing file survives a failed write."""
+        from jaxhllm.model.storage import write_model
+
         write_model(file, self.variables, self.factors, self.report)
 
     def to_networkx(self, *, factor_nodes: bool = False) -> Any:
         """The interaction graph. With `factor_nodes`, each term of order three or more is a node too."""
+        from jaxhllm.model.exchange import to_networkx
+
         return to_networkx(self.variables, self.factors, factor_nodes=factor_nodes)
 
     def to_uai(self, file: str | os.PathLike) -> None:
         """Write the model as a Markov network in the UAI format, which pgmpy and many solvers read."""
+        from jaxhllm.model.exchange import write_uai
+
         write_uai(file, self.variables, self.factors)
 
     @property
@@ -251,4 +259,6 @@ class Model(eqx.Module):
 
 def load(file: str | os.PathLike) -> Model:
     """Open a file that `Model.save` wrote. Nothing in it is run as code."""
+    from jaxhllm.model.storage import read_model
+
     return Model(*read_model(file))
