@@ -1,8 +1,11 @@
 from . import conditional as conditional
 from . import datasets as datasets
+from . import graphs as graphs
 from . import kernels as kernels
+from . import latent as latent
 from . import optim as optim
 from . import plots as plots
+from . import sparsity as sparsity
 from .data.csv_file import read_csv as read_csv
 from .data.prepare import bin_columns as bin_columns
 from .data.prepare import merge_rare as merge_rare

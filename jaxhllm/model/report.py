@@ -34,24 +34,27 @@ class Covariance:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The record of one fit."""
+    """The record of one fit. Fields that do not apply to its learner are zero or empty."""
 
-    lam: float
+    learner: str = "hierarchical"
+    details: tuple[tuple[str, float | str], ...] = ()
+    """The learner's own settings and figures, as pairs of a name and a value."""
+    lam: float = 0.0
     objective: float
     """The mean loss plus the penalty, in nats."""
     converged: bool
-    optimality: float
+    optimality: float = 0.0
     """The length of a subgradient of the objective: zero at the optimum."""
-    steps: int
+    steps: int = 0
     loss: str
-    parameterization: str
-    penalty: str
-    solver: str
-    search: str
-    proved: str
+    parameterization: str = "full"
+    penalty: str = ""
+    solver: str = ""
+    search: str = ""
+    proved: str = ""
     """The terms over which the solution was shown to be optimal."""
     observations: float
-    pseudo_count: float
+    pseudo_count: float = 0.0
     """The count that was given to each level with no rows, or zero if there was none."""
     incomplete: float = 0.0
     """How many of the observations had missing cells."""
