@@ -271,7 +271,7 @@ def test_report_fields_that_a_file_lacks_take_their_defaults(saved):
         lambda header: header["variables"][1].update(levels=[0, 0, 1]),
         lambda header: header["variables"][1].update(levels=[]),
         lambda header: header["variables"][1].update(name="a"),
-        lambda header: header["report"]["Report"].pop("lam"),
+        lambda header: header["report"]["Report"].pop("objective"),
         lambda header: header.update(report=None),
         lambda header: header.pop("version"),
     ],
