@@ -11,6 +11,7 @@ from .data.prepare import bin_columns as bin_columns
 from .data.prepare import merge_rare as merge_rare
 from .estimator import LogLinearClassifier as LogLinearClassifier
 from .estimator import LogLinearModel as LogLinearModel
+from .files import load as load
 from .hierarchical.export import as_model as as_model
 from .hierarchical.optimum import Solution as Solution
 from .hierarchical.path import fit_path as fit_path
@@ -20,7 +21,6 @@ from .hierarchical.problem import solve as solve
 from .model.answers import Estimate as Estimate
 from .model.answers import MixingWarning as MixingWarning
 from .model.model import Model as Model
-from .model.model import load as load
 from .model.path import Path as Path
 from .model.report import ConvergenceWarning as ConvergenceWarning
 from .model.report import Report as Report

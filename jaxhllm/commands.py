@@ -16,8 +16,9 @@ from jaxhllm.data.prepare import DEFAULT_BINS, Bins, bin_columns
 from jaxhllm.data.spelling import Lookup
 from jaxhllm.data.table import likely_counts, split_counts
 from jaxhllm.data.variables import find_column, listed
+from jaxhllm.files import load
 from jaxhllm.model.display import as_text
-from jaxhllm.model.model import Model, load
+from jaxhllm.model.model import Model
 from jaxhllm.plots.canvas import pyplot
 
 _PICTURE_FORMATS = (".png", ".svg", ".pdf")
@@ -49,7 +50,7 @@ def fit(options: Namespace) -> None:
 
 
 def score(options: Namespace) -> None:
-    model = load(options.model)
+    model = _load_model(options.model)
     table = _read(options, levels=model.levels)
     rows, weights = split_counts(table, _counts(options.counts, table))
     if not weights.any():
@@ -69,7 +70,7 @@ def score(options: Namespace) -> None:
 
 
 def sample(options: Namespace) -> None:
-    model = load(options.model)
+    model = _load_model(options.model)
     rows = model.sample(options.rows, seed=options.seed, given=_given(options.given or (), model))
     _say_if_approximate(rows)
     _write(rows, options.output)
@@ -78,7 +79,7 @@ def sample(options: Namespace) -> None:
 def query(options: Namespace) -> None:
     if bool(options.columns) == options.most_probable:
         raise ValueError("Either name the columns to tabulate, or pass --most-probable.")
-    model = load(options.model)
+    model = _load_model(options.model)
     given = _given(options.given or (), model)
     if options.most_probable:
         answer = model.most_probable(given=given)
@@ -165,3 +166,10 @@ def _given(assignments: Iterable[str], model: Model) -> dict[Hashable, Any]:
             raise ValueError(f"--given needs exactly one level for column {name!r}, as in {name}=LEVEL.")
     # A number stands for its bin.
     return bin_columns(pd.DataFrame([given]), like=model).iloc[0].to_dict()
+
+
+def _load_model(file: str) -> Model:
+    model = load(file)
+    if not isinstance(model, Model):
+        raise ValueError(f"{file!r} holds a {type(model).__name__}. Open it in Python, with jaxhllm.load.")
+    return model

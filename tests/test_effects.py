@@ -10,7 +10,7 @@ from scipy.stats import norm
 from jaxhllm import Model
 from jaxhllm.factors.tensors import pack_tables
 from jaxhllm.model.effects import effects
-from jaxhllm.model.storage import read_model, write_model
+from jaxhllm.model.storage import write_model
 from jaxhllm.statistics.fit_terms import fit_terms
 
 SIZES, TERMS = (3, 2, 3, 2), [("a", "b", "c"), ("c", "d")]
@@ -134,7 +134,7 @@ def test_sandwich_intervals_cover_the_truth():
 
 def test_errors_survive_saving(model, tmp_path):
     write_model(tmp_path / "model", model.variables, model.factors, model.report)
-    loaded = Model(*read_model(tmp_path / "model"))
+    loaded = hllm.load(tmp_path / "model")
     pd.testing.assert_frame_equal(
         effects_of(loaded, reference={"a": 1}), effects_of(model, reference={"a": 1})
     )

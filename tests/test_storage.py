@@ -24,9 +24,9 @@ import jaxhllm as hllm
 from jaxhllm.data.table import read_table
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.tensors import AgreementFactors, Factors, ImpossibleCells, pack_tables, unpack_tables
-from jaxhllm.model import storage
+from jaxhllm.model.archive import VERSION
 from jaxhllm.model.report import Report, Selection
-from jaxhllm.model.storage import read_model, write_model
+from jaxhllm.model.storage import write_model
 
 DATA = Path(__file__).parent / "data"
 REPORT = Report(
@@ -68,6 +68,11 @@ def parts(seed=0):
     agreements = AgreementFactors(np.array([[1, 2]], np.int32), rng.normal(size=(1, 3)), labels)
     impossible = ImpossibleCells(np.array([[0, 1]], np.int32), np.array([[0, 1]], np.int32))
     return variables, (*tables, agreements, impossible), REPORT
+
+
+def read_model(file):
+    model = hllm.load(file)
+    return model.variables, tuple(model.factors), model.report
 
 
 def assert_same(left, right):
@@ -244,7 +249,8 @@ def test_foreign_files_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda header: header.update(version=storage.VERSION + 1, variables=None), "format version"),
+        (lambda header: header.update(version=VERSION + 1, variables=None), "format version"),
+        (lambda header: header.update(kind="Oracle"), "Oracle"),
         (lambda header: header.update(features=[]), "features"),
         (lambda header: header["variables"][0].update(hidden=True), "hidden"),
         (lambda header: header["factors"][0].update(kind="gaussian"), "gaussian"),

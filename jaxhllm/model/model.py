@@ -5,7 +5,7 @@ Effects, files and exports are imported when first used, because a fit on a smal
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import equinox as eqx
 import jax
@@ -29,6 +29,9 @@ from jaxhllm.model.report import Report
 from jaxhllm.model.scoring import pseudo_log_prob
 from jaxhllm.model.structure import FixedFactors, with_table
 from jaxhllm.model.traceable import Traceable
+
+if TYPE_CHECKING:
+    from jaxhllm.model.archive import Archive
 
 
 class Model(eqx.Module):
@@ -257,8 +260,7 @@ class Model(eqx.Module):
         return as_html(self.variables, self.strengths, self.report)
 
 
-def load(file: str | os.PathLike) -> Model:
-    """Open a file that `Model.save` wrote. Nothing in it is run as code."""
-    from jaxhllm.model.storage import read_model
+def restore(archive: "Archive") -> Model:
+    from jaxhllm.model.storage import read_parts
 
-    return Model(*read_model(file))
+    return Model(*read_parts(archive))

@@ -1,0 +1,28 @@
+"""Open any saved model."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from jaxhllm.model.archive import Archive, FilePath, read_archive, require_known
+
+# For each kind of file, the function that restores it from an Archive. Only the one needed is imported.
+_RESTORERS = {
+    "Model": "jaxhllm.model.model:restore",
+}
+
+
+def load(file: FilePath) -> Any:
+    """Open a file that any model's or estimator's `save` wrote. Nothing in it is run as code.
+
+    >>> import tempfile, jaxhllm as hllm
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     hllm.fit(hllm.datasets.anes96()[["party", "vote"]], lam=0.05).save(f"{folder}/voters.hllm")
+    ...     hllm.load(f"{folder}/voters.hllm").terms
+    [('party', 'vote')]
+    """
+    return read_archive(file, _restore)
+
+
+def _restore(archive: Archive) -> Any:
+    require_known([archive.kind], _RESTORERS, "a model of the kind")
+    return resolve_name(_RESTORERS[archive.kind])(archive)
