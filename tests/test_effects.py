@@ -9,6 +9,7 @@ from scipy.stats import norm
 
 from jaxhllm import Model
 from jaxhllm.factors.tensors import pack_tables
+from jaxhllm.files import load
 from jaxhllm.model.effects import effects
 from jaxhllm.model.storage import write_model
 from jaxhllm.statistics.fit_terms import fit_terms
@@ -134,7 +135,7 @@ def test_sandwich_intervals_cover_the_truth():
 
 def test_errors_survive_saving(model, tmp_path):
     write_model(tmp_path / "model", model.variables, model.factors, model.report)
-    loaded = hllm.load(tmp_path / "model")
+    loaded = load(tmp_path / "model")
     pd.testing.assert_frame_equal(
         effects_of(loaded, reference={"a": 1}), effects_of(model, reference={"a": 1})
     )
