@@ -1,0 +1,1 @@
+from .trees import chow_liu as chow_liu

@@ -1,0 +1,149 @@
+"""The two-way tables of all pairs of columns at once, and their mutual information."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm.arrays import ragged, starts
+from jaxhllm.data.variables import MISSING
+
+# The tables of all pairs then take two gigabytes.
+MAX_TOTAL_LEVELS = 16_000
+_CHUNK_CELLS = 2**22
+# A product costs a multiplication for each cell of a table, and counting costs as much as this many.
+_MOST_CELLS_FOR_PRODUCTS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class PairTables:
+    """Block `(i, j)` of `counts` is the table of columns i and j, over the rows that have both.
+
+    >>> tables = pair_tables(np.array([[0, 0], [1, 1], [1, -1]]), [2, 2])
+    >>> tables.table(0, 1).tolist(), tables.margin(0).tolist()
+    ([[1.0, 0.0], [0.0, 1.0]], [1.0, 2.0])
+    >>> tables.mutual_information()[0, 1].round(4).item()
+    0.6931
+    """
+
+    counts: Float[np.ndarray, "levels levels"]
+    sizes: Int[np.ndarray, " variables"]
+
+    @cached_property
+    def first(self) -> Int[np.ndarray, " variables"]:
+        """Where each column's levels begin."""
+        return starts(self.sizes)
+
+    @cached_property
+    def totals(self) -> Float[np.ndarray, "variables variables"]:
+        """How many observations have both columns."""
+        return self.block_sums(self.counts)
+
+    def levels(self, variable: int) -> slice:
+        return slice(self.first[variable], self.first[variable] + self.sizes[variable])
+
+    def table(self, a: int, b: int) -> Float[np.ndarray, "levels_a levels_b"]:
+        return self.counts[self.levels(a), self.levels(b)]
+
+    def margin(self, variable: int) -> Float[np.ndarray, " levels"]:
+        """The counts of one column, over the rows that have it."""
+        return np.diag(self.table(variable, variable))
+
+    def block_sums(
+        self, cells: Float[np.ndarray, "levels levels"]
+    ) -> Float[np.ndarray, "variables variables"]:
+        return np.add.reduceat(np.add.reduceat(cells, self.first, axis=1), self.first, axis=0)
+
+    def mutual_information(self) -> Float[np.ndarray, "variables variables"]:
+        """In nats, and zero for columns that share no row. The diagonal holds the entropies."""
+        joint = np.concatenate(
+            [
+                np.add.reduceat(x_log_x(self.counts[rows]), self.first, axis=1)
+                for rows in chunks(len(self.counts), len(self.counts))
+            ]
+        )
+        margins = x_log_x(np.add.reduceat(self.counts, self.first, axis=1))
+        half = np.add.reduceat(joint / 2 - margins, self.first, axis=0)
+        scaled = np.maximum(half + half.T + x_log_x(self.totals), 0.0)
+        return np.divide(scaled, self.totals, out=np.zeros_like(scaled), where=self.totals > 0)
+
+
+def pair_tables(
+    codes: Int[np.ndarray, "rows variables"],
+    sizes: Sequence[int],
+    weights: Float[np.ndarray, " rows"] | None = None,
+) -> PairTables:
+    """Count every pair of levels. A row with a missing cell counts for the pairs that it has."""
+    lengths = np.asarray(sizes, np.int64)
+    if lengths.sum() > MAX_TOTAL_LEVELS:
+        raise ValueError(
+            f"The columns have {lengths.sum():,} levels in all, and the limit for tables of all pairs is "
+            f"{MAX_TOTAL_LEVELS:,}. Use fewer columns, or merge rare levels."
+        )
+    weights = np.ones(len(codes)) if weights is None else np.asarray(weights, float)
+    # A gap is counted as one more level, before the others, and then left out.
+    gaps = codes.min(axis=0, initial=0) == MISSING
+    shifted, extended = (codes + gaps if gaps.any() else codes).T, lengths + gaps
+    count = _by_products if (extended - 1).mean() ** 2 <= _MOST_CELLS_FOR_PRODUCTS else _by_counting
+    counts = count(shifted, extended, weights)
+    if gaps.any():
+        kept = np.delete(np.arange(len(counts)), starts(extended)[gaps])
+        counts = counts[np.ix_(kept, kept)]
+    return PairTables(counts, lengths)
+
+
+def x_log_x(values: Float[np.ndarray, " *shape"]) -> Float[np.ndarray, " *shape"]:
+    """`x log x`, which is zero at zero."""
+    return values * np.log(np.maximum(values, np.finfo(values.dtype).tiny))
+
+
+def chunks(count: int, width: int) -> Iterator[slice]:
+    """Slices of `count` rows of this width, each of a few million cells."""
+    step = max(1, _CHUNK_CELLS // max(width, 1))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _by_products(
+    codes: Int[np.ndarray, "variables rows"],
+    sizes: Int[np.ndarray, " variables"],
+    weights: Float[np.ndarray, " rows"],
+) -> Float[np.ndarray, "levels levels"]:
+    """Multiply the indicators of all levels but each column's first, which follows by subtraction."""
+    variable, level = ragged(sizes)
+    later = level > 0
+    variable, level = variable[later], level[later].astype(codes.dtype)
+    # Sums of small whole numbers are exact in float32, which is twice as fast.
+    whole = bool((weights == np.rint(weights)).all())
+    products = np.zeros((len(level) + 1,) * 2)
+    for rows in chunks(len(weights), min(len(products), 2048)):
+        chunk = weights[rows]
+        dtype = np.float32 if whole and chunk.sum() < 2**24 else np.float64
+        indicators = np.ones((len(products), len(chunk)), dtype)
+        np.equal(codes[variable, rows], level[:, None], out=indicators[1:], casting="unsafe")
+        products += (indicators if (chunk == 1).all() else indicators * chunk.astype(dtype)) @ indicators.T
+    for _ in range(2):
+        full = np.zeros((len(later), products.shape[1]))
+        full[later] = products[1:]
+        full[~later] = products[0] - np.add.reduceat(full, starts(sizes), axis=0)
+        products = full.T
+    if not whole:
+        # Subtraction leaves rounding error in cells that no row is in.
+        products[products < 1e-14 * weights.sum()] = 0.0
+    return products.T
+
+
+def _by_counting(
+    codes: Int[np.ndarray, "variables rows"],
+    sizes: Int[np.ndarray, " variables"],
+    weights: Float[np.ndarray, " rows"],
+) -> Float[np.ndarray, "levels levels"]:
+    tables = PairTables(np.zeros((sizes.sum(),) * 2), sizes)
+    for a, b in combinations_with_replacement(range(len(sizes)), 2):
+        table = np.bincount(codes[a] * sizes[b] + codes[b], weights, sizes[a] * sizes[b]).reshape(
+            sizes[a], -1
+        )
+        tables.table(a, b)[:], tables.table(b, a)[:] = table, table.T
+    return tables.counts

@@ -1,0 +1,58 @@
+"""Pair tables, spanning forests and Chow-Liu trees."""
+
+from itertools import combinations
+
+import networkx as nx
+import numpy as np
+import pytest
+from sklearn.metrics import mutual_info_score
+
+import jaxhllm as hllm
+from jaxhllm.graphs.pairs import pair_tables
+from jaxhllm.graphs.spanning import maximum_spanning_forest, minimum_spanning_forest, rooted
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 1, 5), (40, 30, 2)])
+@pytest.mark.parametrize("whole", [True, False])
+def test_pair_tables_match_counting_row_by_row(sizes, whole):
+    rng = np.random.default_rng(0)
+    codes = rng.integers([-1] + [0] * (len(sizes) - 2) + [-1], sizes, (300, len(sizes))).astype(np.int16)
+    weights = rng.integers(0, 4, 300) if whole else rng.random(300)
+    tables = pair_tables(codes, sizes, weights)
+    for a, b in combinations(range(len(sizes)), 2):
+        both, expected = (codes[:, [a, b]] >= 0).all(axis=1), np.zeros((sizes[a], sizes[b]))
+        np.add.at(expected, (codes[both, a], codes[both, b]), weights[both])
+        np.testing.assert_allclose(tables.table(a, b), expected, rtol=1e-9)
+        np.testing.assert_allclose(tables.table(b, a), expected.T, rtol=1e-9)
+        if whole:
+            information = mutual_info_score(None, None, contingency=expected)
+            assert tables.mutual_information()[a, b] == pytest.approx(information, abs=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_spanning_forests_match_networkx(seed):
+    weights = np.triu(np.random.default_rng(seed).normal(-0.5, 1, (9, 9)), 1)
+    expected = nx.maximum_spanning_tree(nx.from_numpy_array(np.maximum(weights, 0)))
+    edges = maximum_spanning_forest(weights)
+    assert list(map(tuple, edges.tolist())) == sorted(expected.edges)
+    order, parents = rooted(edges, 9)
+    assert {(min(pair), max(pair)) for pair in enumerate(parents) if pair[1] >= 0} == set(expected.edges)
+    assert all(parents[node] in (-1, *order[:place]) for place, node in enumerate(order))
+
+
+def test_ties_go_to_the_first_edge_whatever_the_rounding():
+    lengths = 1 + 1e-15 * np.random.default_rng(0).normal(size=(5, 5))
+    assert minimum_spanning_forest(lengths).tolist() == [[0, 1], [0, 2], [0, 3], [0, 4]]
+    assert maximum_spanning_forest(np.zeros((3, 3))).shape == (0, 2)
+
+
+def test_an_unsmoothed_tree_has_the_greatest_likelihood_of_all_trees():
+    table = hllm.datasets.anes96().iloc[:120, :5]
+    information = {pair: mutual_info_score(table[pair[0]], table[pair[1]]) for pair in combinations(table, 2)}
+    trees = [edges for edges in combinations(information, 4) if nx.is_forest(nx.Graph(edges))]
+    best = max(trees, key=lambda edges: sum(map(information.get, edges)))
+    entropy = sum(mutual_info_score(column, column) for _, column in table.items())
+    model = hllm.graphs.chow_liu(table, smoothing=0)
+    assert model.terms == list(best)
+    assert model.log_prob(table).mean() == pytest.approx(sum(map(information.get, best)) - entropy)
+    assert model.report.objective == pytest.approx(-model.log_prob(table).mean())
