@@ -43,7 +43,16 @@ def pseudo_from_joint(log_joint):
 
 
 def convex_optimum(
-    table, lam, *, loss, parameterization="full", penalty="hierarchical", max_order=None, order_factor=2
+    table,
+    lam,
+    *,
+    loss,
+    parameterization="full",
+    penalty="hierarchical",
+    max_order=None,
+    order_factor=2,
+    ridge=0,
+    tally=None,
 ):
     """The optimal objective, by cvxpy, for a count table that lists every state in order."""
     import cvxpy as cp
@@ -67,6 +76,10 @@ def convex_optimum(
             if parameterization == "contrast":
                 constraints += [weights[term][lines].sum(axis=1) == 0 for lines in _lines(shape)]
 
+    by_tally = cp.Variable(len(sizes) + 1)
+    if tally is not None:
+        energy += by_tally[(states == tally).sum(axis=1)]
+
     if loss == "exact":
         objective = cp.log_sum_exp(energy) - shares @ energy
     else:
@@ -81,7 +94,13 @@ def convex_optimum(
             "group": cp.norm(own),
             "ridge": cp.sum_squares(own),
         }
-        objective += lam * order_factor ** (len(term) - 2) * size[penalty]
+        objective += (
+            lam
+            * order_factor ** (len(term) - 2)
+            * (size[penalty] + ridge * size["ridge"] if ridge else size[penalty])
+        )
+    if tally is not None:
+        objective += cp.sum_squares(cp.diff(by_tally, 2) / 0.5) / (2 * table["count"].sum())
     return cp.Problem(cp.Minimize(objective), constraints).solve(solver="CLARABEL", canon_backend="SCIPY")
 
 

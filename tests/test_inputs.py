@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from oracles import expand, random_counts
 
 import jaxhllm as hllm
+from jaxhllm.data.table import read_table
 
 COUNTS = random_counts((2, 3, 2), seed=0, rows=300)
 ROWS = expand(COUNTS)
@@ -177,3 +179,17 @@ def test_new_weights_neither_revive_dropped_rows_nor_inflate_the_pseudo_count():
     assert hllm.solve(reweighted, 0.01).objective == pytest.approx(
         float(hllm.solve(problem, 0.01).objective), rel=1e-5
     )
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_matrix, scipy.sparse.coo_array, scipy.sparse.lil_array])
+@pytest.mark.parametrize("scale", [1, 1.0, 1000, 0.5])
+def test_a_sparse_matrix_is_read_as_its_dense_form(kind, scale):
+    dense = np.random.default_rng(0).choice([0, 0, 0, 1, 2], size=(50, 4)) * scale
+    got, expected = read_table(kind(dense)), read_table(dense)
+    assert got.variables == expected.variables
+    np.testing.assert_array_equal(got.codes, expected.codes)
+
+
+def test_a_vast_sparse_matrix_is_refused():
+    with pytest.raises(ValueError, match="zeros included"):
+        hllm.fit(scipy.sparse.coo_array((10**7, 10**4)))

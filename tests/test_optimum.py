@@ -48,6 +48,17 @@ def test_the_wide_kernel_with_very_unequal_levels():
     assert len(model.terms[-1]) > 2
 
 
+def test_few_pairs_go_through_tiles_to_the_same_optimum():
+    # Two dependent columns among 400 that are far too weak to enter.
+    bits = np.random.default_rng(0).integers(2, size=(500, 400))
+    bits[:400, 1] = bits[:400, 0]
+    model, alone = (hllm.fit(own, lam=0.25, loss="pseudo", max_order=2) for own in (bits, bits[:, :2]))
+    shares = bits[:, 2:].mean(axis=0)
+    entropy = -np.sum(shares * np.log(shares) + (1 - shares) * np.log(1 - shares))
+    assert model.terms == alone.terms == [(0, 1)]
+    assert model.report.objective == pytest.approx(alone.report.objective + entropy, abs=1e-6)
+
+
 @pytest.mark.parametrize("penalty", ["group", "ridge"])
 @pytest.mark.parametrize("max_order", [2, 3])
 def test_baselines_match_cvxpy(penalty, max_order):

@@ -23,7 +23,14 @@ from oracles import random_counts
 import jaxhllm as hllm
 from jaxhllm.data.table import read_table
 from jaxhllm.data.variables import Variables
-from jaxhllm.factors.tensors import AgreementFactors, Factors, ImpossibleCells, pack_tables, unpack_tables
+from jaxhllm.factors.tensors import (
+    AgreementFactors,
+    Factors,
+    ImpossibleCells,
+    TallyFactors,
+    pack_tables,
+    unpack_tables,
+)
 from jaxhllm.model.archive import VERSION
 from jaxhllm.model.report import Report, Selection
 from jaxhllm.model.storage import write_model
@@ -67,7 +74,8 @@ def parts(seed=0):
     labels = np.array([[0, 1, 0], [0, 1, 2], [0, 1, 0], [0, 0, 0]], np.int32)
     agreements = AgreementFactors(np.array([[1, 2]], np.int32), rng.normal(size=(1, 3)), labels)
     impossible = ImpossibleCells(np.array([[0, 1]], np.int32), np.array([[0, 1]], np.int32))
-    return variables, (*tables, agreements, impossible), REPORT
+    tally = TallyFactors(np.array([[0, 2]], np.int32), np.array([[1, 1]], np.int32), rng.normal(size=(1, 3)))
+    return variables, (*tables, agreements, impossible, tally), REPORT
 
 
 def read_model(file):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Literal
 
 import numpy as np
@@ -11,13 +12,14 @@ from jaxtyping import Bool, Float, Int
 
 from jaxhllm.data.variables import MISSING, Variables, factorize, listed, plain, sorted_labels
 
-# A DataFrame, a 2-D array (its columns are named 0, 1, ...) or the path of a CSV file.
+# A DataFrame, a 2-D array or SciPy sparse matrix (its columns are named 0, 1, ...) or the path of a CSV file.
 TableLike = Any
 # The name of a column, or one number for each row.
 CountsLike = Any
 MissingPolicy = Literal["use", "level", "drop", "refuse"]
 
 MAX_LEVELS = 500
+MAX_SPARSE_CELLS = 2**31
 # Without a declaration, more distinct numbers than this are taken for measurements.
 _MAX_WHOLE_NUMBERS = 60
 _MAX_FRACTIONS = 15
@@ -127,6 +129,7 @@ def as_frame(table: TableLike, known: Variables | None = None) -> pd.DataFrame:
             table, levels=None if known is None else dict(zip(known.names, known.levels, strict=True))
         )
     elif not isinstance(table, pd.DataFrame):
+        table = _densified(table) if hasattr(table, "tocsc") else table
         array = np.asarray(table, dtype=None if hasattr(table, "dtype") else object)
         if array.ndim != 2:
             raise ValueError(
@@ -138,6 +141,19 @@ def as_frame(table: TableLike, known: Variables | None = None) -> pd.DataFrame:
         repeated = table.columns[table.columns.duplicated()].unique()
         raise ValueError(f"More than one column is named {listed(repeated)}. Give each its own name.")
     return table
+
+
+def _densified(matrix: Any) -> np.ndarray:
+    """A sparse matrix with its zeros written out, in one byte a cell where its values allow."""
+    if prod(matrix.shape) > MAX_SPARSE_CELLS:
+        raise ValueError(
+            f"The sparse matrix has shape {matrix.shape}, and the limit is {MAX_SPARSE_CELLS:,} cells, zeros "
+            "included. Drop its rarest columns, or take a sample of its rows."
+        )
+    # Converting adds up entries that are given twice.
+    matrix = matrix.tocsr()
+    small = matrix.dtype != bool and np.isin(matrix.data, np.arange(-128, 128)).all()
+    return (matrix.astype(np.int8) if small else matrix).toarray(order="F")
 
 
 def require_complete(codes: Int[np.ndarray, "rows variables"], variables: Variables) -> None:

@@ -12,7 +12,7 @@ from math import prod
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxhllm.arrays import ragged, starts
+from jaxhllm.arrays import AnyArray, ragged, starts
 
 # A variable joins a bucket of wider ones only while that at most doubles the bucket's work.
 _MOST_PADDING = 2
@@ -43,6 +43,17 @@ class Basis:
     sizes: tuple[int, ...]
     labels: tuple[tuple[int, ...], ...] | None = None
     """For Ising tables, the channel of each level of each variable."""
+    tally: tuple[int, ...] | None = None
+    """If the energy depends on how many variables are *on*, each one's level that is, or -1 if none is."""
+
+    @cached_property
+    def tallied(self) -> int:
+        """How many variables can be on."""
+        return sum(level >= 0 for level in self.tally or ())
+
+    def on(self, codes: Int[AnyArray, "variables rows"]) -> Bool[AnyArray, "variables rows"]:
+        levels = np.array(self.tally, codes.dtype)[:, None]
+        return (codes == levels) & (levels >= 0)
 
     @cached_property
     def channels(self) -> int:
@@ -92,6 +103,11 @@ class Basis:
         ):
             values[:, first : first + width, :size] = matrix[:, :, 1:].swapaxes(1, 2)
         return values.reshape(self.features, values.shape[2])
+
+    @cached_property
+    def projections(self) -> Float[np.ndarray, "features levels"]:
+        """What each level's main effect adds to each feature's coefficient. The features are orthogonal."""
+        return self.values / np.maximum(np.sum(self.values**2, axis=1, keepdims=True), 1)
 
     @cached_property
     def present(self) -> Bool[np.ndarray, "variables channels"]:

@@ -65,6 +65,8 @@ class Layout:
     basis: Basis
     parameterization: Parameterization
     terms: Sequence[Term]
+    extras: int = 0
+    """How many more params come between the main effects and the weights."""
 
     @cached_property
     def orders(self) -> Int[np.ndarray, " terms"]:
@@ -80,7 +82,8 @@ class Layout:
 
     @property
     def mains(self) -> int:
-        return sum(self.basis.sizes)
+        """How many params lie in no block."""
+        return sum(self.basis.sizes) + self.extras
 
     @cached_property
     def block(self) -> Int[np.ndarray, " weights"]:
@@ -102,15 +105,16 @@ class Layout:
         basis, weights = self.basis, self.weight_entries
         feature, level = np.nonzero(basis.values)
         variable = basis.owners[feature % max(basis.width, 1)]
-        # A table of main effects is projected onto the features, which are orthogonal.
-        scale = basis.values[feature, level] / np.sum(basis.values**2, axis=1)[feature]
         return Entries(
             np.concatenate(
                 [starts(np.array(basis.sizes, np.int64))[variable] + level, self.mains + weights.source]
             ),
             np.concatenate([feature, basis.features + weights.target]),
-            np.concatenate([scale, weights.scale]),
+            np.concatenate([basis.projections[feature, level], weights.scale]),
         )
+
+    def extra_params(self, params: Float[np.ndarray, " params"]) -> Float[np.ndarray, " extras"]:
+        return params[self.mains - self.extras : self.mains]
 
     def block_norms(self, params: Float[np.ndarray, " params"]) -> Float[np.ndarray, " terms"]:
         weights = params[self.mains : self.mains + len(self.block)]

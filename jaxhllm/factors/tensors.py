@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from math import prod
 
 import equinox as eqx
 import jax
@@ -9,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhllm.arrays import AnyArray
+from jaxhllm.arrays import AnyArray, namespace
+
+_MOST_TALLY_CELLS = 2**24
 
 
 class TableFactors(eqx.Module):
@@ -85,13 +89,47 @@ class ImpossibleCells(eqx.Module):
         return table
 
 
+class TallyFactors(eqx.Module):
+    """Each factor takes its weight for the number of its variables that are at its levels.
+
+    >>> either = TallyFactors(np.array([[0, 1]]), np.array([[1, 1]]), np.array([[0.0, 2.0, 3.0]]))
+    >>> either.table(0, (2, 2)).tolist()
+    [[0.0, 2.0], [2.0, 3.0]]
+    """
+
+    variables: Int[AnyArray, "factors order"]
+    levels: Int[AnyArray, "factors order"]
+    weights: Float[AnyArray, "factors order+1"]
+
+    def log_potentials(self, codes: Int[AnyArray, "factors order rows"]) -> Float[Array, "factors rows"]:
+        """Each factor's value where its variables take these levels."""
+        tallies = (codes == self.levels[:, :, None]).sum(axis=1)
+        return namespace(self.weights, codes).take_along_axis(self.weights, tallies, axis=1)
+
+    def table(self, index: int, sizes: Sequence[int]) -> Float[AnyArray, " *levels"]:
+        if prod(sizes) > _MOST_TALLY_CELLS:
+            raise ValueError(
+                f"The tally of {len(sizes)} columns is too large to write as a table, which this needs. "
+                "Fit without tally=."
+            )
+        on = (
+            np.arange(size) == level
+            for size, level in zip(sizes, np.asarray(self.levels)[index], strict=True)
+        )
+        return self.weights[index][reduce(np.add.outer, on, np.zeros((), np.int16))]
+
+
 Potentials = TableFactors | AgreementFactors
-Factors = Potentials | ImpossibleCells
+Factors = Potentials | TallyFactors | ImpossibleCells
 
 
 def potentials(factors: Iterable[Factors]) -> list[Potentials]:
-    """The finite part of a model."""
-    return [batch for batch in factors if not isinstance(batch, ImpossibleCells)]
+    """The main effects and the terms."""
+    return [batch for batch in factors if isinstance(batch, Potentials)]
+
+
+def tallies(factors: Iterable[Factors]) -> list[TallyFactors]:
+    return [batch for batch in factors if isinstance(batch, TallyFactors)]
 
 
 def constraints(factors: Iterable[Factors]) -> list[ImpossibleCells]:

@@ -60,12 +60,17 @@ class Capacity:
             return max(length, self.lengths[axis])
 
         problem = Problem.padded(self.design, layout, room)
+        # A narrow table has its matrix of pairs from the start, which is no reason for the rest to grow.
+        if not layout.terms:
+            self.lengths["pairing"] = needs.get("pairing", 1)
         if all(length <= self.lengths[axis] for axis, length in needs.items()):
             return problem
         for axis, length in needs.items():
             wanted = min(_GROWTH * length, length + _MOST_SPARE)
             if axis == "depth":
                 wanted = min(length + 1, self.design.max_order)
+            elif axis == "pairing":
+                wanted = length
             self.lengths[axis] = max(self.lengths[axis], wanted)
         return Problem.padded(self.design, layout, room)
 
@@ -85,13 +90,14 @@ def _first_lengths(design: Design) -> dict[str, int]:
     terms = min(max(memberships / 4, min(memberships, counts[2])), sum(counts[2:]))
     mains = np.count_nonzero(basis.values)
     lengths = {
-        "params": params + sum(basis.sizes),
+        "params": params + sum(basis.sizes) + basis.tallied,
         "entries": params * (basis.channels if is_ising else 1) + mains,
         "coefficients": params + basis.features,
         "centring": params * (2.5 if design.options.parameterization == "full" else 4),
         "terms": terms,
         "memberships": memberships,
         "slabs": params / 512,
+        "pairing": 1,
         "depth": max(min(_FIRST_DEPTH, design.max_order), 2),
     }
     return {axis: max(int(length), 1) for axis, length in lengths.items()}

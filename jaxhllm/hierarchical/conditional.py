@@ -34,17 +34,12 @@ _EXPONENTIAL_PRODUCTS = 64
 
 @dataclass(frozen=True, eq=False)
 class ConditionalLayout(Layout):
-    covariates: int
-    copies: int
+    copies: int = 1
 
     @cached_property
     def plain(self) -> Layout:
         """The layout of one copy."""
         return Layout(self.basis, self.parameterization, self.terms)
-
-    @property
-    def mains(self) -> int:
-        return sum(self.basis.sizes) + self.basis.features * self.covariates
 
     @cached_property
     def block(self) -> Int[np.ndarray, " weights"]:
@@ -56,6 +51,8 @@ class ConditionalDesign(Design):
 
     def __init__(self, dataset: Dataset, options: Options, *, feature_terms: bool) -> None:
         assert dataset.features is not None
+        if options.tally is not None:
+            raise ValueError("With features there can be no tally. Leave that option out.")
         if options.impossible or (feature_terms and "ising" in options.parameterization):
             raise ValueError(
                 "With features, no cells can be impossible, and feature_terms needs parameterization='full' "
@@ -75,9 +72,8 @@ class ConditionalDesign(Design):
         return kind(**_fields_of(plain), copies=self.copies)
 
     def layout(self, terms: Any) -> ConditionalLayout:
-        return ConditionalLayout(
-            self.basis, self.options.parameterization, list(terms), self.covariates, self.copies
-        )
+        slopes = self.basis.features * self.covariates
+        return ConditionalLayout(self.basis, self.options.parameterization, list(terms), slopes, self.copies)
 
     def _merge(self, dataset: Dataset) -> tuple[Rows, Int[np.ndarray, " table_rows"]]:
         if dataset.features is None or dataset.features.shape[1] != self.covariates:
@@ -135,10 +131,9 @@ class ConditionalObjective(Objective):
         slopes = jax.lax.rsqrt(self.slope_curvatures + 2 * strengths.features)
         return jnp.concatenate([super().free_scales(strengths), slopes.ravel()])
 
-    def ridge_weights(self, strengths: Strengths) -> Float[Array, " params"]:
+    def free_ridge(self, strengths: Strengths) -> Float[Array, " free"]:
         slopes = jnp.broadcast_to(strengths.features, self.slope_curvatures.shape).ravel()
-        free = jnp.concatenate([jnp.zeros(len(self.main_frequencies), slopes.dtype), slopes])
-        return self.spread(strengths.terms * self.ridge, free)
+        return jnp.concatenate([jnp.zeros(len(self.main_frequencies), slopes.dtype), slopes])
 
 
 def _fields_of(module: Any) -> dict[str, Any]:

@@ -51,16 +51,18 @@ def block_scales(
     curvatures: Float[AnyArray, " terms"],
     orders: Int[AnyArray, " terms"],
     strengths: Float[Array, " terms"],
+    ridge: Float[AnyArray, ""] | None,
     *,
-    ridge: bool,
+    sparse: bool,
 ) -> Float[Array, " terms"]:
     """The unit in which the solver measures each block, when its penalty has this strength."""
     # Dependence lifts the small curvatures most, so they are trusted only halfway, on a log scale.
     metric = jnp.sqrt(curvatures)
-    if not ridge:
+    if sparse:
         stiffness = _STIFFNESS_PER_ORDER ** (jnp.minimum(orders, _STIFFEST_ORDER) - 2).astype(metric.dtype)
         metric *= 1 + (stiffness - 1) * strengths / (strengths + _FAINT_PENALTY)
-    return jax.lax.rsqrt(metric + (2 if ridge else 1) * strengths)
+        metric += strengths
+    return jax.lax.rsqrt(metric if ridge is None else metric + 2 * ridge * strengths)
 
 
 def _moments(layout: Layout, frequencies: np.ndarray, power: int) -> Float[np.ndarray, "monomials order"]:

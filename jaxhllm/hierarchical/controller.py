@@ -73,7 +73,7 @@ class Controller:
         self.too_dear: Callable[[Controller], bool] = lambda controller: False
         counts = [np.asarray(design.rows.counts)] if counts is None else counts
         self.imputer = Imputer(design) if design.imputes else None
-        rows = design.counted(design.rows, counts)
+        rows = design.counted(design.quick_rows, counts)
         rows = [self.imputer.first_rows(each) for each in rows] if self.imputer else rows
         if not (self.imputer or (batched and batched.mesh)):
             rows = design.devices.placed(rows)
@@ -85,7 +85,7 @@ class Controller:
         self.scans = [
             Scan(self.search, problem.with_rows(each), start, set(), self._dtype([1.0])) for each in rows
         ]
-        if design.forced or design.impossible or design.rows.completions:
+        if design.forced or design.impossible or design.ramps or design.rows.completions:
             self._solve(design.forced, [1.0] * len(rows), self._tolerance([1.0]))
 
     def branch(

@@ -19,10 +19,12 @@ from jaxhllm.factors.terms import Term, closure, inclusions
 from jaxhllm.hierarchical.constraints import as_factors, check_possible, find_cells, find_columns
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.options import Options
+from jaxhllm.hierarchical.tally import Ramps, find_levels, rows_by_tally
 from jaxhllm.losses.completions import count_completions, list_completions
 from jaxhllm.losses.fields import FieldLoss
 from jaxhllm.losses.interface import Room
 from jaxhllm.losses.kernels import MAX_STATES
+from jaxhllm.losses.nonzeros import Nonzeros
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateLoss
 from jaxhllm.messages import approximately
@@ -61,7 +63,9 @@ class Design:
         varying.sort(key=lambda column: (-sizes[column], *level_counts[column], repr(names[column])))
         self.columns: Int[np.ndarray, " varying"] = np.array(varying, np.int64)
         self.basis = Basis(
-            tuple(sizes[column] for column in varying), _label_channels(self.variables, varying, options)
+            tuple(sizes[column] for column in varying),
+            _label_channels(self.variables, varying, options),
+            None if options.tally is None else find_levels(self.variables, varying, options.tally),
         )
         _check_size(self.basis, options)
 
@@ -94,6 +98,18 @@ class Design:
         """The size of the arrays that a loss over all states goes through."""
         return self.basis.states * self.basis.channels
 
+    @property
+    def ridge(self) -> float:
+        """What multiplies the squared norms in the penalty."""
+        return 1.0 if self.options.penalty == "ridge" else float(self.options.ridge)
+
+    @cached_property
+    def ramps(self) -> Ramps | None:
+        if self.basis.tally is None:
+            return None
+        own = rows_by_tally(self.basis, np.asarray(self.rows.codes), np.asarray(self.rows.counts))
+        return Ramps.of(np.sum(self.devices.gather(own), axis=0), pseudo=self.loss_name == "pseudo")
+
     @cached_property
     def max_order(self) -> int:
         return min(self.options.max_order or len(self.columns), len(self.columns))
@@ -110,13 +126,21 @@ class Design:
         affordable = self.grid_work <= min(max(_STATES_PER_CONDITIONAL * conditionals, 1), MAX_STATES)
         return self.loss_name == "exact" or (affordable and not self.imputes and self.devices.mesh is None)
 
+    @cached_property
+    def quick_rows(self) -> Rows:
+        """The rows for a solve that will not be differentiated."""
+        if self.uses_states or self.imputes or self.devices.mesh or self.rows.covariates is not None:
+            return self.rows
+        return replace(self.rows, nonzeros=Nonzeros.of(self.basis, np.asarray(self.rows.codes)))
+
     def loss(self, layout: Layout, room: Room) -> StateLoss | FieldLoss:
         if self.uses_states:
             return StateLoss.of(layout, room, pseudo=self.loss_name == "pseudo")
         return FieldLoss.of(layout, room)
 
     def layout(self, terms: Iterable[Term]) -> Layout:
-        return Layout(self.basis, self.options.parameterization, list(terms))
+        extras = 0 if self.ramps is None else len(self.ramps.curvatures)
+        return Layout(self.basis, self.options.parameterization, list(terms), extras)
 
     def encode(self, dataset: Dataset) -> tuple[Rows, Int[np.ndarray, " table_rows"]]:
         """The distinct rows of another table with these variables, and the place of each row among them."""
@@ -148,14 +172,11 @@ class Design:
         ]
 
     def penalty(self, terms: Sequence[Term], norms: Float[np.ndarray, " terms"]) -> float:
-        """The penalty at lam = 1, from the norms of these terms' weights."""
-        squares = norms**2
+        """The penalty at lam = 1 without any ridge, from the norms of these terms' weights."""
         if self.options.penalty == "hierarchical":
             inner, outer = inclusions(terms)
-            squares = np.bincount(inner, squares[outer], len(terms))
-        return float(
-            self.term_weights(terms) @ (squares if self.options.penalty == "ridge" else np.sqrt(squares))
-        )
+            norms = np.sqrt(np.bincount(inner, norms[outer] ** 2, len(terms)))
+        return 0.0 if self.options.penalty == "ridge" else float(self.term_weights(terms) @ norms)
 
     def degrees_of_freedom(self, terms: Sequence[Term]) -> Int[np.ndarray, " terms"]:
         """The free parameters that each term adds to its sub-terms. For Ising tables it is a bound."""

@@ -93,9 +93,11 @@ class Devices:
             return jax.make_array_from_process_local_data(NamedSharding(mesh, last_axis(values.ndim)), values)
 
         codes, covariates = jax.tree.map(place, (lanes[0].codes, lanes[0].covariates))
+        nonzeros = jax.device_put(lanes[0].nonzeros)
         return [
             replace(
                 rows,
+                nonzeros=nonzeros,
                 codes=codes,
                 covariates=covariates,
                 counts=place(rows.counts) if self.across_processes else rows.counts,

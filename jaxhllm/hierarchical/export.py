@@ -1,7 +1,7 @@
 """From a layout's params to a model."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache
 from math import prod
@@ -14,12 +14,13 @@ from jaxtyping import Float, Int
 from jaxhllm.arrays import pad, starts
 from jaxhllm.factors.basis import helmert
 from jaxhllm.factors.layout import Layout
-from jaxhllm.factors.tensors import AgreementFactors, Factors, pack_tables
+from jaxhllm.factors.tensors import AgreementFactors, Factors, TallyFactors, pack_tables
 from jaxhllm.factors.terms import Term, in_order, sub_terms
 from jaxhllm.hierarchical.conditioning import centring
 from jaxhllm.hierarchical.controller import Optimum
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.optimum import Solution
+from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.problem import Problem
 from jaxhllm.hierarchical.search import Scan, Search
 from jaxhllm.model.goodness import goodness
@@ -27,16 +28,15 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report
 
 
-def to_model(
-    optimum: Optimum, *, given_terms: bool = False, factors: Sequence[Factors] | None = None
-) -> Model:
+def to_model(optimum: Optimum, *, given_terms: bool = False, with_goodness: bool = True) -> Model:
     """The model at an optimum. With `given_terms` its terms were not searched for, and are all kept."""
     scan, search = optimum.scan, optimum.scan.search
     design, layout, options = search.design, scan.problem.layout, search.design.options
     proved = "the given terms" if given_terms else search.proved
     report = Report(
+        details=_details(options),
         lam=optimum.lam,
-        objective=scan.loss() + optimum.lam * design.penalty(layout.terms, layout.block_norms(scan.params)),
+        objective=scan.loss() + _penalty(scan, optimum.lam),
         converged=optimum.converged,
         optimality=optimum.optimality,
         steps=optimum.steps,
@@ -51,10 +51,8 @@ def to_model(
         incomplete=design.incomplete,
         missing=options.missing,
     )
-    if factors is None:
-        factors = to_factors(design, layout, scan.params, layout.terms if given_terms else design.forced)
-        report = replace(report, **_goodness(scan))
-    return Model(design.variables, factors, report)
+    factors = to_factors(design, layout, scan.params, layout.terms if given_terms else design.forced)
+    return Model(design.variables, factors, replace(report, **_goodness(scan)) if with_goodness else report)
 
 
 def as_model(problem: Problem, solution: Solution) -> Model:
@@ -81,12 +79,25 @@ def as_model(problem: Problem, solution: Solution) -> Model:
         )
 
 
+def _details(options: Options) -> tuple[tuple[str, float | str], ...]:
+    ridge = [("ridge", float(options.ridge))] if options.ridge else []
+    return *ridge, *([] if options.tally is None else [("tally", str(options.tally))])
+
+
+def _penalty(scan: Scan, lam: float) -> float:
+    design, layout = scan.search.design, scan.problem.layout
+    norms = layout.block_norms(scan.params)
+    squares = design.ridge * design.term_weights(layout.terms) @ norms**2 if design.ridge else 0
+    prior = design.ramps.ridge * np.sum(layout.extra_params(scan.params) ** 2) if design.ramps else 0
+    return float(lam * (design.penalty(layout.terms, norms) + squares) + prior)
+
+
 def _goodness(scan: Scan) -> dict[str, Any]:
     """The deviance and its kin, counting every parameter of an active term in full."""
     design, rows = scan.search.design, scan.problem.rows
     if design.loss_name != "exact" or design.devices.across_processes:
         return {}
-    mains = sum(design.basis.sizes) - len(design.columns)
+    mains = scan.problem.layout.mains - len(design.columns)
     parameters = (
         None if design.impossible else mains + int(design.degrees_of_freedom(in_order(scan.active)).sum())
     )
@@ -134,7 +145,16 @@ def to_factors(
             *pack_tables(main_tables),
             *_agreements(design, layout, chosen, coefficients[basis.features :]),
         )
-    return *factors, *design.impossible
+    return *factors, *_tally(design, layout, params), *design.impossible
+
+
+def _tally(design: Design, layout: Layout, params: Float[np.ndarray, " params"]) -> Iterator[TallyFactors]:
+    if design.ramps is not None:
+        levels = np.array(design.basis.tally, np.int32)
+        weights = np.append(0, np.cumsum(design.ramps.increments @ layout.extra_params(params)))
+        yield TallyFactors(
+            design.columns[None, levels >= 0].astype(np.int32), levels[None, levels >= 0], weights[None]
+        )
 
 
 def main_effects(

@@ -14,7 +14,7 @@ from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.optimum import Solution
 from jaxhllm.hierarchical.problem import Problem, solve
-from jaxhllm.losses.fields import chunk_rows
+from jaxhllm.losses.chunks import chunk_rows
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.sharding import AXIS
 

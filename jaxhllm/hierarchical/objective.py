@@ -12,6 +12,7 @@ from jaxhllm.arrays import NOWHERE, AnyArray, namespace, pad, pad_indices, safe_
 from jaxhllm.factors.layout import Entries, Layout
 from jaxhllm.hierarchical.conditioning import block_scales, centring, curvatures, main_scales
 from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.tally import Ramps
 from jaxhllm.losses.interface import Loss, Room, ValueAndGrad
 from jaxhllm.losses.rows import Rows
 from jaxhllm.penalties.groups import Groups
@@ -39,8 +40,11 @@ class Objective(eqx.Module):
     term_weights: Float[AnyArray, " terms"]
     curvatures: Float[AnyArray, " terms"]
     main_frequencies: Float[AnyArray, " mains"]
+    ramps: Ramps | None
+    ridge: Float[AnyArray, ""] | None
+    """What a term's strength is multiplied by to give the ridge on its weights."""
     coefficient_count: int = eqx.field(static=True)
-    ridge: bool = eqx.field(static=True)
+    sparse: bool = eqx.field(static=True)
 
     @classmethod
     def of(cls, design: Design, layout: Layout, room: Room) -> Self:
@@ -64,16 +68,25 @@ class Objective(eqx.Module):
             curvatures=pad(curvatures(layout, frequencies, pseudo=design.loss_name == "pseudo"), terms, 1),
             main_frequencies=frequencies[frequencies > 0],
             coefficient_count=room("coefficients", layout.basis.features + len(layout.monomials.term)),
-            ridge=design.options.penalty == "ridge",
+            ramps=design.ramps,
+            ridge=np.array(design.ridge) if design.ridge else None,
+            sparse=design.options.penalty != "ridge",
         )
 
     def uncentred_coefficients(self, params: Float[AnyArray, " params"]) -> Any:
         return _apply(self.entries, params, self.coefficient_count)
 
     def coefficients(self, params: Float[AnyArray, " params"]) -> Any:
-        """The energy as a polynomial. It is linear in the params."""
+        """The energy as a polynomial, and then the increments of any tally. It is linear in the params."""
         uncentred = self.uncentred_coefficients(params)
-        return uncentred + _apply(self.centring, uncentred, self.coefficient_count)
+        polynomial = uncentred + _apply(self.centring, uncentred, self.coefficient_count)
+        if self.ramps is None:
+            return polynomial
+        increments = (self.ramps.increments * self.tally_params(params)[None]).sum(axis=1)
+        return namespace(params).concatenate([polynomial, increments.astype(polynomial.dtype)])
+
+    def tally_params(self, params: Float[AnyArray, " params"]) -> Float[AnyArray, " ramps"]:
+        return params[len(self.main_frequencies) :][: 0 if self.ramps is None else len(self.ramps.curvatures)]
 
     def smooth_part(self, rows: Rows, strengths: Strengths | None = None, dtype: Any = None) -> ValueAndGrad:
         """The loss, with any ridge of these strengths. The work on the rows is done in `dtype`, if given."""
@@ -95,18 +108,31 @@ class Objective(eqx.Module):
         return value_and_grad
 
     def ridge_weights(self, strengths: Strengths) -> Float[Array, " params"] | None:
-        return self.spread(strengths.terms, jnp.zeros_like(self.main_frequencies)) if self.ridge else None
+        """What multiplies the square of each param."""
+        free = self.free_ridge(strengths)
+        if self.ridge is None and free is None:
+            return None
+        free = jnp.zeros_like(self.main_frequencies) if free is None else free
+        return self.spread(strengths.terms * (0 if self.ridge is None else self.ridge), free)
+
+    def free_ridge(self, strengths: Strengths) -> Float[Array, " free"] | None:
+        if self.ramps is None:
+            return None
+        return jnp.append(0 * self.main_frequencies, 0 * self.ramps.curvatures + self.ramps.ridge)
 
     def radii(self, strengths: Strengths) -> Float[Array, " terms"]:
         """What multiplies the norm of each term's group."""
-        return strengths.terms * (not self.ridge)
+        return strengths.terms * self.sparse
 
     def term_scales(self, strengths: Strengths) -> Float[Array, " terms"]:
-        return block_scales(self.curvatures, self.orders, strengths.terms, ridge=self.ridge)
+        return block_scales(self.curvatures, self.orders, strengths.terms, self.ridge, sparse=self.sparse)
 
     def free_scales(self, strengths: Strengths) -> Float[Array, " free"]:
         """The units of the params that lie in no block."""
-        return main_scales(self.main_frequencies)
+        scales = main_scales(self.main_frequencies)
+        if self.ramps is None:
+            return scales
+        return jnp.append(scales, main_scales(self.ramps.curvatures + self.ramps.ridge))
 
     def independence(self) -> Float[AnyArray, " params"]:
         """The params of the model with main effects alone."""

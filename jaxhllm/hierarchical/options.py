@@ -24,6 +24,8 @@ class Options:
     penalty: PenaltyName = "hierarchical"
     max_order: int | None = None
     order_factor: float = 2.0
+    ridge: float = 0.0
+    tally: Hashable = None
     forced: Sequence[Sequence[Hashable]] = ()
     forbidden: Sequence[Sequence[Hashable]] = ()
     impossible: Sequence[Mapping[Hashable, Hashable]] = ()
@@ -55,6 +57,8 @@ class Options:
         check_choice("search", self.search, SearchName)
         check_choice("solver", self.solver, SolverName)
         check_number("order_factor", self.order_factor, positive=True)
+        if check_number("ridge", self.ridge) and self.penalty == "ridge":
+            raise ValueError("ridge= adds a ridge to a sparse penalty. With penalty='ridge', leave it out.")
         check_count("max_steps", self.max_steps)
         if self.tolerance is not None:
             check_number("tolerance", self.tolerance, positive=True)

@@ -14,8 +14,8 @@ _FLOOR, _LOOSEST = 1e-6, 1e-4
 # What the measure can reach with the rows worked on in float32, and with everything in float32.
 _MIXED_FLOOR = 1e-5
 _FLOAT32_TOLERANCE = 2e-5
-# Below this many cells or states, float32 saves next to nothing.
-_MANY_CELLS = 2**16
+# Below this many cells, or states of the exact loss, float32 saves next to nothing.
+_MANY_CELLS, _MANY_STATES = 2**16, 2**18
 
 
 def solve_tolerance(design: Design, dtype: np.dtype) -> float:
@@ -31,9 +31,10 @@ def fit_tolerance(design: Design, lam: float) -> float:
 
 
 def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dtype:
-    """Float32 for a large pseudo-likelihood, if the tolerance allows: it is up to three times as fast."""
-    reachable = isinstance(tolerance, float) and tolerance >= _MIXED_FLOOR
+    """Float32 for a large loss, if the tolerance allows: it is up to three times as fast."""
     cells = design.grid_work if design.uses_states else len(design.rows.counts) * design.basis.features
-    return (
-        np.dtype(np.float32) if design.loss_name == "pseudo" and cells >= _MANY_CELLS and reachable else dtype
-    )
+    # The probability of a rare incomplete row, and a row's own partition function, can leave float32's range.
+    plain = design.rows.completions is None and design.rows.covariates is None
+    large = cells >= _MANY_CELLS if design.loss_name == "pseudo" else plain and cells >= _MANY_STATES
+    reachable = isinstance(tolerance, float) and tolerance >= _MIXED_FLOOR
+    return np.dtype(np.float32) if large and reachable else dtype

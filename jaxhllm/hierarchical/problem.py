@@ -23,7 +23,7 @@ from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum, nan_if_negative
 from jaxhllm.hierarchical.options import Options, SolverName, check_choice, check_number
 from jaxhllm.hierarchical.precision import solve_tolerance
-from jaxhllm.losses.interface import Room
+from jaxhllm.losses.interface import Room, no_padding
 from jaxhllm.losses.rows import Rows
 
 
@@ -78,7 +78,7 @@ class Problem(eqx.Module):
         self._build(
             design,
             layout,
-            lambda _, length: max(length, 1),
+            no_padding,
             rows,
             check_number("feature_ridge", feature_ridge),
         )

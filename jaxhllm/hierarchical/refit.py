@@ -7,7 +7,7 @@ import jax
 from jaxhllm.factors.terms import Term, closure
 from jaxhllm.hierarchical.controller import Controller
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.hierarchical.export import to_factors, to_model
+from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.limits import check_terms
 from jaxhllm.model.model import Model
 
@@ -19,5 +19,4 @@ def fit_unpenalised(design: Design, terms: Iterable[Term]) -> Model:
     with jax.enable_x64(True):
         (optimum,) = Controller(design).fit_terms(closure(terms), [0.0])
         # The goodness of fit is left out: it depends on whether a minimum exists.
-        factors = to_factors(design, optimum.scan.problem.layout, optimum.scan.params, closure(terms))
-        return to_model(optimum, given_terms=True, factors=factors)
+        return to_model(optimum, given_terms=True, with_goodness=False)

@@ -131,8 +131,9 @@ def conditioned(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variable
     places = np.full(len(graph.sizes) + 1, free)
     places[list(plan.order)] = np.arange(free)
     own = graph.select(np.unique(np.concatenate([graph.factors_of[variable] for variable in plan.order])))
+    tables = list(_tally_tables(graph, plan, columns))
     if not len(own.starts):
-        return []
+        return tables
     scopes = places[own.variables]
     fixed_strides = np.where(scopes == free, own.strides, 0)
     axes = np.argsort(scopes, axis=1)
@@ -149,7 +150,6 @@ def conditioned(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variable
         varies[by_scope].tolist(),
     )
     bounds = 1 + np.flatnonzero((scopes[1:] != scopes[:-1]).any(axis=1))
-    tables = []
     for first, end in pairwise([0, *bounds.tolist(), len(scopes)]):
         scope = tuple(place for place in scopes[first].tolist() if place < free)
         shape = tuple(graph.sizes[plan.order[place]] for place in scope)
@@ -179,6 +179,20 @@ def evidence(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variables r
 def row_tables(graph: FactorGraph, plan: Plan, codes: Int[AnyArray, "rows variables"]) -> list[Table]:
     """The energy of the plan's variables, given the observed cells of each row."""
     return [*conditioned(graph, plan, codes.T), *evidence(graph, plan, codes.T)]
+
+
+def _tally_tables(
+    graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variables rows"]
+) -> Iterator[Table]:
+    if (tally := graph.tally) and (scope := np.flatnonzero(np.isin(plan.order, tally.counted)).tolist()):
+        free = [plan.order[place] for place in scope]
+        on = (np.arange(graph.sizes[variable]) == tally.levels[variable] for variable in free)
+        fixed = np.setdiff1d(tally.counted, free)
+        others = (columns[fixed] == tally.levels[fixed, None]).sum(axis=0) if len(fixed) else np.zeros(1, int)
+        tallies = reduce(np.add.outer, on, np.zeros((), np.int16))[..., None] + others.reshape(
+            *[1] * len(free), -1
+        )
+        yield Table(tuple(scope), take(graph.values, tally.start + tallies))
 
 
 def _add_two(left: Table, right: Table) -> Table:

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm.arrays import NOWHERE, AnyArray, ragged, starts, take
 from jaxhllm.inference.elimination import draw
-from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.inference.graph import FactorGraph, Tally
 
 # A variable's factors are summed in tiles of this many before the slower scatter.
 _TILE = 4
@@ -32,6 +33,8 @@ class Colours(eqx.Module):
     """The owner comes first."""
     strides: Int[AnyArray, "colours order entries tiles"]
     levels: int = eqx.field(static=True)
+    tally: Tally | None
+    """It links all that it counts, so a colour has at most one of them."""
 
 
 class Chains(NamedTuple):
@@ -67,7 +70,9 @@ def sweep(
     """Redraw every free cell from `power * energy + max(0, 1 - power) * base`, for a power above zero."""
     redraw = partial(_redraw, jnp.append(values, jnp.zeros(1, values.dtype)), free, base, power, uniforms)
     for colours in schedule:
-        chains, _ = jax.lax.scan(redraw, chains, colours)
+        tally = colours.tally
+        cells = tally and tally.start + jnp.sum(tally.on(chains.states), axis=0, dtype=jnp.int32)
+        (chains, _), _ = jax.lax.scan(partial(redraw, tally), (chains, cells), replace(colours, tally=None))
     return chains
 
 
@@ -77,9 +82,13 @@ def _redraw(
     base: AnyArray,
     power: AnyArray,
     uniforms: AnyArray,
-    chains: Chains,
+    tally: Tally | None,
+    carry: tuple[Chains, Any],
     colour: Colours,
-) -> tuple[Chains, None]:
+) -> tuple[tuple[Chains, Any], None]:
+    """The carry has the chains, and where each one's tally lies among the values."""
+    chains, tally_cells = carry
+    old = take(chains.states, colour.members)
     levels = jnp.arange(colour.levels, dtype=jnp.int32)[:, None, None]
     tiles = jnp.zeros((), values.dtype)
     for entry in range(_TILE):
@@ -89,13 +98,15 @@ def _redraw(
         tiles = tiles + take(values, cells[None] + levels * colour.strides[0, entry][None, :, None])
     energies = jnp.zeros((colour.levels, len(colour.members), len(chains.energy)), values.dtype)
     energies = energies.at[:, colour.owners].add(tiles, mode="drop", indices_are_sorted=True)
+    on = tally and jnp.where(colour.sizes > 1, take(tally.levels, colour.members), NOWHERE)[:, None]
+    if on is not None:
+        energies += take(values, (tally_cells[None] - (old == on))[None] + (levels == on[None]))
     bases = take(base, colour.first_levels[None] + levels[..., 0])
 
     logits = power * energies + jnp.maximum(0, 1 - power) * bases
     drawn = draw(
         jnp.where(levels < colour.sizes[None, :, None], logits, -jnp.inf), take(uniforms, colour.members)
     )
-    old = take(chains.states, colour.members)
     new = jnp.where(take(free, colour.members) & (colour.sizes > 1)[:, None], drawn, old)
 
     def change(table: Array) -> Array:
@@ -104,7 +115,12 @@ def _redraw(
         )
 
     states = jnp.asarray(chains.states).at[colour.members].set(new, mode="drop")
-    return Chains(states, chains.energy + change(energies), chains.base_energy + change(bases)), None
+    if on is not None:
+        tally_cells += jnp.sum(new == on, axis=0, dtype=jnp.int32) - jnp.sum(
+            old == on, axis=0, dtype=jnp.int32
+        )
+    chains = Chains(states, chains.energy + change(energies), chains.base_energy + change(bases))
+    return (chains, tally_cells), None
 
 
 def _colour(graph: FactorGraph, variables: list[int], count: int) -> list[list[int]]:
@@ -143,4 +159,6 @@ def _tabulate(graph: FactorGraph, colours: list[list[int]]) -> Colours:
         strides[index, :, entry, tile] = np.take_along_axis(own.strides, axes, 1)
     all_sizes = np.array([*graph.sizes, 1], np.int32)
     sizes, first_levels = take(all_sizes, members), take(starts(all_sizes).astype(np.int32), members)
-    return Colours(members, sizes, first_levels, owners, first_cells, variables, strides, int(sizes.max()))
+    return Colours(
+        members, sizes, first_levels, owners, first_cells, variables, strides, int(sizes.max()), graph.tally
+    )

@@ -3,16 +3,38 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxhllm.arrays import AnyArray, namespace, starts, take
-from jaxhllm.factors.tensors import AgreementFactors, Factors, TableFactors, potentials
+from jaxhllm.arrays import NOWHERE, AnyArray, namespace, starts, take
+from jaxhllm.factors.tensors import (
+    AgreementFactors,
+    Factors,
+    ImpossibleCells,
+    TableFactors,
+    potentials,
+    tallies,
+)
 
 # Table look-ups per step on the host. Their results then stay in the cache.
 _LOOK_UPS = 2**17
+
+
+class Tally(NamedTuple):
+    """A factor whose value is `values[start + how many variables are on]`."""
+
+    levels: Int[AnyArray, " variables"]
+    """The level of each variable that is on. One that is not counted has a level that no code equals."""
+    start: Int[AnyArray, ""]
+
+    def on(self, columns: Int[AnyArray, "variables rows"]) -> Bool[AnyArray, "variables rows"]:
+        return columns == self.levels[:, None]
+
+    @property
+    def counted(self) -> Int[np.ndarray, " counted"]:
+        return np.flatnonzero(self.levels != NOWHERE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +50,7 @@ class FactorGraph:
     strides: Int[np.ndarray, "factors order"]
     starts: Int[np.ndarray, " factors"]
     values: Float[AnyArray, " cells"]
+    tally: Tally | None = None
 
     @classmethod
     def of(cls, factors: Sequence[Factors], sizes: tuple[int, ...]) -> "FactorGraph":
@@ -48,16 +71,22 @@ class FactorGraph:
             batch.tables if isinstance(batch, TableFactors) else batch.weights
             for batch in potentials(factors)
         ]
-        xp = namespace(*weights)
+        tally, counted = None, tallies(factors)
+        xp = namespace(*weights, *(batch.weights for batch in counted))
         dtype = np.float64 if xp is np else xp.result_type(float, *weights)
-        values = xp.concatenate([xp.zeros(0, dtype), *(xp.asarray(b.tables, dtype).ravel() for b in batches)])
-        return cls(sizes, variables, strides, starts(lengths).astype(np.int32), values)
+        tables = [batch.tables for batch in batches]
+        if counted:
+            (batch,), levels = counted, np.full(len(sizes), NOWHERE, np.int32)
+            levels[batch.variables] = batch.levels
+            tally, tables = Tally(levels, np.array(lengths.sum(), np.int32)), [*tables, batch.weights]
+        values = xp.concatenate([xp.zeros(0, dtype), *(xp.asarray(table, dtype).ravel() for table in tables)])
+        return cls(sizes, variables, strides, starts(lengths).astype(np.int32), values, tally)
 
     @cached_property
     def neighbours(self) -> list[int]:
         """For each variable, the others that share a factor with it, as the bits of an integer."""
         masks = [0] * (len(self.sizes) + 1)
-        for scope in self.variables.tolist():
+        for scope in [*self.variables.tolist(), self.tally.counted.tolist() if self.tally else []]:
             mask = as_bits(scope)
             for variable in scope:
                 masks[variable] |= mask
@@ -96,12 +125,10 @@ class FactorGraph:
 
     def energy(self, codes: Int[AnyArray, "rows variables"]) -> Any:
         """For each row, the sum of the factors that have no missing cell in it."""
+        energies = self._tally_energy(codes.T)
         if namespace(self.values, codes) is not np:
-            return self._energy(codes.T)
-        energies, orders = (
-            np.zeros(len(codes)),
-            np.where(self.strides > 0, 1 + np.arange(self.strides.shape[1]), 1).max(axis=1),
-        )
+            return energies + self._energy(codes.T)
+        orders = np.where(self.strides > 0, 1 + np.arange(self.strides.shape[1]), 1).max(axis=1)
         columns = np.ascontiguousarray(codes.T, np.int32)
         for order in np.unique(orders):
             alike = self.select(np.flatnonzero(orders == order))
@@ -110,6 +137,12 @@ class FactorGraph:
             for first in range(0, len(codes), step):
                 energies[first : first + step] += alike._energy(columns[:, first : first + step])
         return energies
+
+    def _tally_energy(self, columns: Int[AnyArray, "variables rows"]) -> Any:
+        if self.tally is None:
+            return np.zeros(columns.shape[1], self.values.dtype)
+        values = take(self.values, self.tally.start + self.tally.on(columns).sum(axis=0))
+        return namespace(values).where(columns[self.tally.counted].min(axis=0) >= 0, values, 0.0)
 
     def _energy(self, columns: Int[AnyArray, "variables rows"]) -> Any:
         steps = take(columns, self.variables.T) * self.strides.T[:, :, None]
@@ -147,6 +180,6 @@ def _as_tables(batch: Factors, sizes: Int[np.ndarray, " variables"]) -> Iterator
             yield AgreementFactors(
                 batch.variables[alike], batch.weights[alike], batch.labels[:, :length]
             ).dense()
-    else:
+    elif isinstance(batch, ImpossibleCells):
         for index, variables in enumerate(np.asarray(batch.variables)):
             yield TableFactors(variables[None], batch.table(index, sizes[variables].tolist())[None])

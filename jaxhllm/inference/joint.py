@@ -1,5 +1,6 @@
 """Merge a small, dense model's factors into one table, so that a traced program does not grow with them."""
 
+from dataclasses import replace
 from math import prod
 
 import jax.numpy as jnp
@@ -46,7 +47,13 @@ def merged(graph: FactorGraph) -> FactorGraph:
     )
     energies = dot(dot(first, sums), second.T).reshape(1, *sizes)
     table = jnp.where(energies > _IMPOSSIBLE / 2, energies, -jnp.inf)
-    return FactorGraph.of([TableFactors(np.arange(len(sizes))[None], table)], sizes)
+    whole = FactorGraph.of([TableFactors(np.arange(len(sizes))[None], table)], sizes)
+    if graph.tally is None:
+        return whole
+    tally = graph.tally._replace(start=np.array(states, np.int32))
+    return replace(
+        whole, values=jnp.append(whole.values, graph.values[int(graph.tally.start) :]), tally=tally
+    )
 
 
 def _cells(graph: FactorGraph) -> tuple[Int[np.ndarray, " cells"], Int[np.ndarray, "cells variables"]]:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import PRECISION, dot, ragged, starts, take
 from jaxhllm.factors.basis import strides
-from jaxhllm.losses.fields import FieldLoss, Operands
+from jaxhllm.losses.fields import Chunk, FieldLoss, Operands
 from jaxhllm.losses.interface import ValueAndGrad
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateLoss
@@ -33,20 +33,17 @@ class ConditionalFieldLoss(FieldLoss):
         slopes, terms = _split(coefficients, self.basis.features, self.copies, len(self.pair_cells))
         return slopes, jax.vmap(super().operands)(terms)
 
-    def _fields(
-        self, operands: Operands, features: Array, covariates: Array
-    ) -> Float[Array, "features rows"]:
+    def _fields(self, operands: Operands, chunk: Chunk) -> Float[Array, "features rows"]:
         slopes, each = operands
-        fields = jax.vmap(lambda own: FieldLoss._fields(self, own, features, None))(each)
-        return dot(slopes, covariates) + jnp.sum(
-            fields * _multipliers(covariates, self.copies)[:, None], axis=0
-        )
+        fields = jax.vmap(lambda own: FieldLoss._fields(self, own, chunk))(each)
+        multipliers = _multipliers(chunk.covariates, self.copies)
+        return dot(slopes, chunk.covariates) + jnp.sum(fields * multipliers[:, None], axis=0)
 
-    def _extensions(self, residuals: Array, features: Array, parents: Array, covariates: Array) -> Array:
+    def _extensions(self, residuals: Array, chunk: Chunk, parents: Array) -> Array:
         def one(multiplier: Array) -> Array:
-            return FieldLoss._extensions(self, residuals * multiplier, features, parents, None)[0]
+            return FieldLoss._extensions(self, residuals * multiplier, chunk, parents)[0]
 
-        return jax.lax.map(one, _multipliers(covariates, self.copies))
+        return jax.lax.map(one, _multipliers(chunk.covariates, self.copies))
 
 
 class ConditionalStateLoss(StateLoss):

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm.arrays import AnyArray, take
 from jaxhllm.factors.basis import Basis
-from jaxhllm.factors.tensors import Factors, ImpossibleCells, TableFactors
+from jaxhllm.factors.tensors import Factors, ImpossibleCells, TableFactors, TallyFactors
 
 # For each bucket of variables, the log-odds of each later level against level 0.
 LogOdds = Sequence[Float[Array, "variables levels-1 rows"]]
@@ -21,10 +21,22 @@ def conditional_logits(
     """The energy with one variable set to each level, up to a constant for each variable and row."""
     logits = jnp.zeros((len(codes), levels, codes.shape[1]))
     for batch in factors:
+        if isinstance(batch, TallyFactors):
+            logits = logits.at[batch.variables].add(_tally_logits(batch, codes, levels))
+            continue
         for axis in range(batch.variables.shape[1]):
             values = _at_each_level(batch, take(codes, batch.variables), axis, levels)
             logits = logits.at[batch.variables[:, axis], : values.shape[1]].add(values)
     return logits
+
+
+def _tally_logits(
+    batch: TallyFactors, codes: Array, levels: int
+) -> Float[Array, "factors order levels rows"]:
+    on = take(codes, batch.variables) == batch.levels[:, :, None]
+    others = jnp.sum(on, axis=1, keepdims=True) - on
+    increments = jax.vmap(take)(jnp.diff(batch.weights), others)
+    return increments[:, :, None] * (batch.levels[:, :, None] == np.arange(levels)[None, None])[..., None]
 
 
 def _at_each_level(

@@ -5,56 +5,71 @@ of any one variable, so their fields give that variable's conditional distributi
 """
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import NOWHERE, PRECISION, AnyArray, dot, pad_indices, sum_by, take
 from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
+from jaxhllm.losses.chunks import in_chunks
 from jaxhllm.losses.conditionals import LogOdds, pseudo_losses
 from jaxhllm.losses.interface import Room, ValueAndGrad
+from jaxhllm.losses.nonzeros import Nonzeros
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.sharding import over_shards
-from jaxhllm.losses.tiles import Tiles, products
+from jaxhllm.losses.tiles import Tiles, products, tile_height
 
-# A chunk fits the cache of a CPU, or keeps an accelerator busy.
-_CPU_CHUNK_ROWS, _ACCELERATOR_CHUNK_ROWS = 2**10, 2**15
+# The matrix of pairs is always used up to this width, where it costs no more than the conditionals.
+_NARROW = 320
+# A tile takes as long for a context as the matrix of pairs for this many cells, and for each line the second.
+_CELLS_PER_CONTEXT, _CELLS_PER_LINE = 24, 3
 
-# Main effects, the matrix of pairs and the tiles' matrices.
+# Main effects, the matrix of pairs, the tiles' matrices and the tally's increments.
 Operands = tuple[Any, ...]
 
 
+class Chunk(NamedTuple):
+    """Some rows, in the dtype of the work."""
+
+    codes: Int[Array, "variables rows"]
+    features: Float[Array, "features+1 rows"]
+    covariates: Any
+    nonzeros: Nonzeros | None = None
+
+
 class FieldLoss(eqx.Module):
-    """All pairs are one matrix product per channel. Higher orders are batched products of tiles."""
+    """Pairs are one matrix product per channel, unless they are few. Other terms are batched products of tiles."""
 
     pair_cells: Int[AnyArray, " coefficients"]
     """Where each coefficient of a pair lies in the upper triangle of the matrix of pairs."""
     tiles: Tiles
     basis: Basis = eqx.field(static=True)
+    dense_pairs: bool = eqx.field(static=True)
 
     @classmethod
     def of(cls, layout: Layout, room: Room) -> Self:
         basis, (term, features, _) = layout.basis, layout.monomials
+        of_pair = layout.orders[term] == 2
         cells = features[:, 0] * basis.width + features[:, 1] % basis.width
-        cells = np.append(
-            np.full(basis.features, NOWHERE), np.where(layout.orders[term] == 2, cells, NOWHERE)
+        cells = np.append(np.full(basis.features, NOWHERE), np.where(of_pair, cells, NOWHERE))
+        in_tiles = 2 * of_pair.sum() * (_CELLS_PER_CONTEXT / tile_height(basis) + _CELLS_PER_LINE)
+        # An axis of length two stands for the matrix. So once a path has needed it, it keeps it.
+        dense = (
+            room("pairing", 1 + int(basis.width <= _NARROW or in_tiles > basis.features * basis.width)) > 1
         )
-        return cls(pad_indices(cells, room("coefficients", len(cells))), Tiles.of(layout, room), basis)
+        tiles = Tiles.of(layout, room, lowest_order=3 if dense else 2)
+        return cls(pad_indices(cells, room("coefficients", len(cells))), tiles, basis, dense)
 
     def on(self, rows: Rows) -> ValueAndGrad:
         sum_over_rows = self._summed(rows)
 
-        def on_chunk(
-            operands: Operands, features: Array, covariates: Any, loss: Callable
-        ) -> tuple[Array, Operands]:
-            return jax.value_and_grad(lambda operands: loss(self._fields(operands, features, covariates)))(
-                operands
-            )
+        def on_chunk(operands: Operands, chunk: Chunk, loss: Callable) -> tuple[Array, Operands]:
+            return jax.value_and_grad(lambda operands: loss(self._fields(operands, chunk)))(operands)
 
         def value_and_grad(coefficients: Array) -> tuple[Array, Array]:
             operands, pull_back = jax.vjp(self.operands, coefficients)
@@ -80,37 +95,37 @@ class FieldLoss(eqx.Module):
     def log_odds(
         self, operands: Operands, codes: Int[Array, "variables rows"], covariates: Any = None
     ) -> LogOdds:
-        return self._log_odds(self._fields(operands, *self._inputs(operands, codes, covariates)))
+        return self._log_odds(self._fields(operands, self._chunk(operands, codes, covariates)))
 
     def extension_gradients(
         self, coefficients: Float[Array, " coefficients"], rows: Rows, parents: Int[Array, "depth parents"]
     ) -> Float[Array, "copies parents features"]:
         """The gradient in the coefficient of each parent monomial times each feature."""
 
-        def on_chunk(operands: Operands, features: Array, covariates: Any, loss: Callable) -> Array:
-            return self._extensions(
-                jax.grad(loss)(self._fields(operands, features, covariates)), features, parents, covariates
-            )
+        def on_chunk(operands: Operands, chunk: Chunk, loss: Callable) -> Array:
+            return self._extensions(jax.grad(loss)(self._fields(operands, chunk)), chunk, parents)
 
         return self._summed(rows)(on_chunk, self.operands(coefficients))
 
-    def _extensions(self, residuals: Array, features: Array, parents: Array, covariates: Any) -> Array:
-        tangents = jnp.concatenate([residuals, jnp.zeros_like(residuals[:1])])
+    def _extensions(self, residuals: Array, chunk: Chunk, parents: Array) -> Array:
+        features, tangents = chunk.features, jnp.concatenate([residuals, jnp.zeros_like(residuals[:1])])
         values, changes = jax.jvp(lambda features: products(features, parents), (features,), (tangents,))
         return (dot(values, residuals.T) + dot(changes, features[:-1].T))[None]
 
     def _summed(self, rows: Rows) -> Callable[[Callable, Operands], Any]:
-        """A function that adds up `on_chunk(operands, features, covariates, loss of the fields)` over all rows."""
+        """A function that adds up `on_chunk(operands, chunk, loss of the fields)` over all rows."""
         per_row, unseen = (rows.codes, rows.covariates, rows.shares), rows.unseen_shares(self.basis.sizes)
 
         def sum_over_rows(on_chunk: Callable, operands: Operands) -> Any:
             @jax.jit
-            def one(operands: Operands, codes: Array, covariates: Any, shares: Array) -> Any:
+            def one(operands: Operands, codes: Array, covariates: Any, shares: Array, nonzeros: Any) -> Any:
                 def loss(fields: Array) -> Array:
                     losses = pseudo_losses(self.basis, self._log_odds(fields), codes, rows.impossible, unseen)
                     return jnp.sum(losses * shares.astype(losses.dtype))
 
-                return on_chunk(operands, *self._inputs(operands, codes, covariates), loss)
+                return on_chunk(
+                    operands, self._chunk(operands, codes, covariates)._replace(nonzeros=nonzeros), loss
+                )
 
             def on_shard(operands: Operands, per_row: tuple) -> Any:
                 # Differentiating the sum works each chunk again, so memory does not grow with the rows.
@@ -118,7 +133,7 @@ class FieldLoss(eqx.Module):
                 def add(total: Any, chunk: tuple) -> tuple[Any, None]:
                     return jax.tree.map(jnp.add, total, one(operands, *chunk)), None
 
-                chunks = jax.tree.map(in_chunks, per_row)
+                chunks = *jax.tree.map(in_chunks, per_row), rows.nonzeros
                 shapes = one.eval_shape(operands, *jax.tree.map(lambda values: values[0], chunks))
                 return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), chunks)[0]
 
@@ -126,15 +141,21 @@ class FieldLoss(eqx.Module):
 
         return sum_over_rows
 
-    def _inputs(self, operands: Operands, codes: Array, covariates: Any) -> tuple[Array, Any]:
+    def _chunk(self, operands: Operands, codes: Array, covariates: Any) -> Chunk:
         dtype = operands[0].dtype
-        return self._features(codes, dtype), None if covariates is None else covariates.astype(dtype)
+        return Chunk(
+            codes, self._features(codes, dtype), None if covariates is None else covariates.astype(dtype)
+        )
 
     def operands(self, coefficients: Float[Array, " coefficients"]) -> Operands:
-        basis = self.basis
-        upper = sum_by(self.pair_cells, coefficients, basis.features * basis.width)
-        upper = upper.reshape(basis.channels, basis.width, basis.width)
-        return coefficients[: basis.features], upper + upper.swapaxes(1, 2), self.tiles.matrices(coefficients)
+        basis, pairs, increments = self.basis, None, None
+        if basis.tally is not None:
+            coefficients, increments = jnp.split(coefficients, [len(self.pair_cells)])
+        if self.dense_pairs:
+            upper = sum_by(self.pair_cells, coefficients, basis.features * basis.width)
+            upper = upper.reshape(basis.channels, basis.width, basis.width)
+            pairs = upper + upper.swapaxes(1, 2)
+        return coefficients[: basis.features], pairs, self.tiles.matrices(coefficients), increments
 
     def _features(self, codes: Int[Array, "variables rows"], dtype: Any) -> Float[Array, "features+1 rows"]:
         basis = self.basis
@@ -146,13 +167,30 @@ class FieldLoss(eqx.Module):
         level = level.astype(codes.dtype)[:, None]
         return jnp.where(own < level, before, jnp.where(own == level, at, 0))
 
-    def _fields(self, operands: Operands, features: Array, covariates: Any) -> Float[Array, "features rows"]:
-        mains, pairs, matrices = operands
-        if self.basis.channels == 1:
+    def _fields(self, operands: Operands, chunk: Chunk) -> Float[Array, "features rows"]:
+        (mains, pairs, matrices, increments), features = operands, chunk.features
+        if pairs is None:
+            fields = jnp.zeros_like(features[:-1])
+        elif chunk.nonzeros is not None:
+            fields = chunk.nonzeros.fields(pairs[0], features.shape[1])
+        elif self.basis.channels == 1:
             fields = dot(pairs[0], features[:-1])
         else:
             fields = dot(pairs, features[:-1].reshape(*pairs.shape[:2], -1)).reshape(len(mains), -1)
+        if increments is not None:
+            fields += self._tally_fields(increments, chunk.codes)
         return self.tiles.add_to(fields + mains[:, None], matrices, features)
+
+    def _tally_fields(self, increments: Array, codes: Array) -> Float[Array, "features rows"]:
+        """A variable's level that is on gains the increment for the number of other variables that are on."""
+        basis = self.basis
+        owners, on = np.tile(basis.owners, basis.channels), basis.on(codes)
+        levels, tallies = np.array(basis.tally)[owners], jnp.sum(on, axis=0, dtype=jnp.int32)
+        shares = np.where(levels >= 0, basis.projections[np.arange(basis.features), levels], 0)
+        if_on, if_off = take(increments, jnp.maximum(tallies - 1, 0)), take(increments, tallies)
+        return shares.astype(increments.dtype)[:, None] * jnp.where(
+            take(on, owners), if_on[None], if_off[None]
+        )
 
     def _log_odds(self, fields: Float[Array, "features rows"]) -> LogOdds:
         return [self._bucket_log_odds(fields, bucket) for bucket in self.basis.buckets]
@@ -173,16 +211,3 @@ class FieldLoss(eqx.Module):
         if odds.shape[1] == 1:
             return odds.swapaxes(1, 2) * gathered
         return jnp.einsum("vfl,vfr->vlr", odds, gathered, precision=PRECISION)
-
-
-def chunk_rows() -> int:
-    return _CPU_CHUNK_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_ROWS
-
-
-def in_chunks(values: Shaped[AnyArray, "... rows"]) -> Shaped[Array, "chunks ... length"]:
-    """The rows in chunks of equal length, padded with zeros."""
-    count = values.shape[-1]
-    chunks = -(-count // chunk_rows())
-    length = 16 * -(-count // (16 * chunks))
-    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, chunks * length - count)])
-    return jnp.moveaxis(padded.reshape(*values.shape[:-1], chunks, length), -2, 0)

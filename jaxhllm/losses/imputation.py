@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxhllm.losses.chunks import in_chunks
 from jaxhllm.losses.conditionals import conditional_logits, possible_levels
-from jaxhllm.losses.fields import FieldLoss, in_chunks
+from jaxhllm.losses.fields import FieldLoss
 from jaxhllm.losses.rows import Rows
 
 # In place of minus infinity, so that a row that starts in an impossible cell can leave it.

@@ -15,6 +15,11 @@ ValueAndGrad = Callable[
 Room = Callable[[str, int], int]
 
 
+def no_padding(axis: str, length: int) -> int:
+    """The room for a list of terms that will not change. No axis is left empty."""
+    return max(length, 1)
+
+
 class Loss(Protocol):
     """A mean loss in nats, as a function of the coefficients of one layout. It follows their dtype."""
 

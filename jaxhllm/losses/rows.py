@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import AnyArray, sum_by
 from jaxhllm.factors.tensors import ImpossibleCells
+from jaxhllm.losses.nonzeros import Nonzeros
 
 
 class Completions(NamedTuple):
@@ -31,6 +32,8 @@ class Rows(eqx.Module):
     completions: Completions | None = None
     covariates: Float[AnyArray, "covariates rows"] | None = None
     """For a conditional model, the numeric features of each row."""
+    nonzeros: Nonzeros | None = None
+    """The same rows in a form that is faster if they are sparse."""
     mesh: Mesh | None = eqx.field(static=True, default=None)
     """The devices among which the pseudo-likelihood divides the rows."""
 

@@ -1,6 +1,7 @@
 """Losses that work on the energies of all joint states. Their cost does not depend on the terms."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from math import prod
 from typing import Self
 
@@ -41,10 +42,10 @@ class StateLoss(eqx.Module):
 
     def on(self, rows: Rows) -> ValueAndGrad:
         loss = self._of_energies(rows)
-        return jax.value_and_grad(lambda coefficients: loss(self._energies(self._grid(coefficients))))
+        return jax.value_and_grad(lambda coefficients: loss(self._all_energies(coefficients)))
 
     def row_losses(self, coefficients: Float[Array, " coefficients"], rows: Rows) -> Float[Array, " rows"]:
-        energies = self._energies(self._grid(coefficients))
+        energies = self._all_energies(coefficients)
         if self.pseudo:
             return _pseudo_row_losses(self.basis, rows, None)(energies)
         return _exact_row_losses(self.basis, rows, energies)
@@ -54,11 +55,22 @@ class StateLoss(eqx.Module):
     ) -> tuple[Float[Array, ""], Float[Array, "channels grid"]]:
         """The loss, and its gradient in the coefficient of every monomial that there is."""
         loss = self._of_energies(rows)
-        return jax.value_and_grad(lambda grid: loss(self._energies(grid)))(self._grid(coefficients))
+        energies = partial(self._all_energies, coefficients)
+        return jax.value_and_grad(lambda grid: loss(energies(grid)))(self._grid(coefficients))
+
+    def _all_energies(self, coefficients: Array, grid: Array | None = None) -> Float[Array, " states"]:
+        """With the tally, whose increments follow the polynomial's coefficients."""
+        energies = self._energies(self._grid(coefficients) if grid is None else grid)
+        if self.basis.tally is None:
+            return energies
+        weights = jnp.cumsum(jnp.pad(coefficients[len(self.cells) :], (1, 0)))
+        return energies + take(weights, state_tallies(self.basis.sizes, self.basis.tally))
 
     def _grid(self, coefficients: Float[Array, " coefficients"]) -> Float[Array, "channels grid"]:
         channels = self.basis.channels
-        return sum_by(self.cells, coefficients, channels * prod(self.basis.widths + 1)).reshape(channels, -1)
+        return sum_by(
+            self.cells, coefficients[: len(self.cells)], channels * prod(self.basis.widths + 1)
+        ).reshape(channels, -1)
 
     def _energies(self, grid: Float[Array, "channels grid"]) -> Float[Array, " states"]:
         return along_axes(self.basis.matrices, grid).sum(axis=0)
@@ -69,6 +81,12 @@ class StateLoss(eqx.Module):
             return _exact_loss(self.basis, rows, unseen)
         row_losses = _pseudo_row_losses(self.basis, rows, unseen)
         return lambda energies: jnp.sum(row_losses(energies) * shares.astype(energies.dtype))
+
+
+def state_tallies(sizes: tuple[int, ...], levels: Sequence[int] | Array) -> Int[Array, " states"]:
+    """How many variables each state has at these levels."""
+    on = (np.arange(size) == level for size, level in zip(sizes, levels, strict=True))
+    return reduce(lambda sums, own: (sums[:, None] + own[None]).ravel(), on, jnp.zeros(1, jnp.int8))
 
 
 def possible_states(

@@ -5,6 +5,7 @@ of its other features. A tile holds a few contexts of one variable, and their co
 that variable's features. Tiles come in slabs that fit the cache, and an empty slab costs nothing.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import equinox as eqx
@@ -14,26 +15,29 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import NOWHERE, PRECISION, AnyArray, ragged, starts, take
+from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
-from jaxhllm.losses.interface import Room
+from jaxhllm.losses.interface import Room, no_padding
 
 _CONTEXTS_PER_SLAB = 512
 _TALLEST = 8
 
 
 class Tiles(eqx.Module):
-    """The monomials of order three and higher."""
+    """The monomials from some order upwards."""
 
     outputs: Int[AnyArray, "slabs tiles height"]
     """The features whose fields each tile adds to."""
     contexts: Int[AnyArray, "slabs depth tiles width"]
     """The features of each context, filled up with the constant."""
     coefficients: Int[AnyArray, "slabs tiles height width"]
+    used: Int[AnyArray, ""] | None
+    """How many slabs are not padding. None if all: only a loop of known length can be differentiated again."""
 
     @classmethod
-    def of(cls, layout: Layout, room: Room) -> Self:
+    def of(cls, layout: Layout, room: Room, *, lowest_order: int) -> Self:
         basis, (term, features, strides) = layout.basis, layout.monomials
-        height = int(np.clip(np.ceil(basis.width / len(basis.sizes)), 1, _TALLEST))
+        height = tile_height(basis)
         width = max(8, 1 << (4 * height - 1).bit_length())
         depth = features.shape[1]
 
@@ -41,7 +45,7 @@ class Tiles(eqx.Module):
         place = np.tile(np.arange(basis.width), basis.channels) - basis.first[owners]
         remaining = basis.widths[owners] - place
         leads_tile = np.append(place % height == 0, False)
-        monomial, axis = np.nonzero(leads_tile[features] & (layout.orders[term] > 2)[:, None])
+        monomial, axis = np.nonzero(leads_tile[features] & (layout.orders[term] >= lowest_order)[:, None])
         by_output = np.argsort(features[monomial, axis], kind="stable")
         monomial, axis = monomial[by_output], axis[by_output]
 
@@ -50,7 +54,8 @@ class Tiles(eqx.Module):
         tile_counts = -(-counts // width)
         tile, column = starts(tile_counts)[output] + rank // width, rank % width
         per_slab = _CONTEXTS_PER_SLAB // width
-        slabs = room("slabs", -(-int(tile_counts.sum()) // per_slab))
+        used = -(-int(tile_counts.sum()) // per_slab)
+        slabs = used if room is no_padding else room("slabs", used)
 
         lines = np.arange(height)
         real = lines < remaining[output, None]
@@ -66,6 +71,7 @@ class Tiles(eqx.Module):
             outputs.reshape(slabs, per_slab, height),
             contexts.reshape(slabs, per_slab, *contexts.shape[1:]).swapaxes(1, 2),
             coefficients.reshape(slabs, per_slab, height, width),
+            None if room is no_padding else np.array(used, np.int32),
         )
 
     def matrices(
@@ -79,17 +85,49 @@ class Tiles(eqx.Module):
         matrices: Float[Array, "slabs tiles height width"],
         features: Float[Array, "features+1 rows"],
     ) -> Float[Array, "features rows"]:
-        def add_slab(fields: Array, outputs: Array, contexts: Array, matrix: Array) -> Array:
-            added = jnp.einsum("thw,twr->thr", matrix, products(features, contexts), precision=PRECISION)
-            return fields.at[outputs].add(added, mode="drop", wrap_negative_indices=False)
+        return _added(self, fields, matrices, features) if len(self.outputs) else fields
 
-        # Contexts are computed again for the gradient, so that memory does not grow with the terms.
+    def over_slabs(self, work: Callable[..., Array], start: Array, features: Array) -> Array:
+        """Fold `work(carry, slab, outputs, contexts)` over the slabs in use."""
+
+        # Contexts are computed again for each derivative, so that memory does not grow with the terms.
         @jax.checkpoint
-        def add_if_used(fields: Array, slab: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            used = slab[0][0, 0] != NOWHERE
-            return jax.lax.cond(used, add_slab, lambda fields, *_: fields, fields, *slab), None
+        def one(slab: Array, carry: Array) -> Array:
+            return work(carry, slab, take(self.outputs, slab), products(features, take(self.contexts, slab)))
 
-        return jax.lax.scan(add_if_used, fields, (self.outputs, self.contexts, matrices))[0]
+        return jax.lax.fori_loop(0, len(self.outputs) if self.used is None else self.used, one, start)
+
+
+def _add(tiles: Tiles, fields: Array, matrices: Array, features: Array) -> tuple[Array, tuple[Tiles, Array]]:
+    def add(fields: Array, slab: Array, outputs: Array, contexts: Array) -> Array:
+        added = jnp.einsum("thw,twr->thr", take(matrices, slab), contexts, precision=PRECISION)
+        return fields.at[outputs].add(added, mode="drop", wrap_negative_indices=False)
+
+    return tiles.over_slabs(add, fields, features), (tiles, features)
+
+
+def _pull_back(kept: tuple[Tiles, Array], residuals: Array) -> tuple[None, Array, Array, None]:
+    tiles, features = kept
+
+    def fill(gradient: Array, slab: Array, outputs: Array, contexts: Array) -> Array:
+        own = jnp.einsum("thr,twr->thw", take(residuals, outputs), contexts, precision=PRECISION)
+        return jax.lax.dynamic_update_index_in_dim(gradient, own, slab, 0, allow_negative_indices=False)
+
+    return (
+        None,
+        residuals,
+        tiles.over_slabs(fill, jnp.zeros(tiles.coefficients.shape, residuals.dtype), features),
+        None,
+    )
+
+
+# A loop that stops after the slabs in use has no reverse mode of its own.
+_added = jax.custom_vjp(lambda *arguments: _add(*arguments)[0])
+_added.defvjp(_add, _pull_back)
+
+
+def tile_height(basis: Basis) -> int:
+    return int(np.clip(np.ceil(basis.width / len(basis.sizes)), 1, _TALLEST))
 
 
 def products(

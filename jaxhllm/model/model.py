@@ -17,7 +17,7 @@ from jaxhllm.arrays import AnyArray, namespace
 from jaxhllm.data.table import TableLike, as_frame
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.components import components
-from jaxhllm.factors.tensors import Factors, potentials
+from jaxhllm.factors.tensors import Factors, potentials, tallies
 from jaxhllm.factors.terms import closure, in_order
 from jaxhllm.inference.engine import SWEEPS, Engine, Method
 from jaxhllm.inference.graph import FactorGraph
@@ -81,6 +81,12 @@ class Model(eqx.Module):
             term: np.linalg.norm(table) for term, table in components(self.factors, self.variables.sizes)
         }
         return {self.variables.named(term): float(norms[term]) for term in in_order(norms) if len(term) > 1}
+
+    @property
+    def tally(self) -> pd.Series | None:
+        """For a fit with `tally=`, the log-potential of each number of columns that have the label."""
+        weights = (np.asarray(batch.weights[0]) for batch in tallies(self.factors))
+        return next((pd.Series(own, name="log_potential").rename_axis("tally") for own in weights), None)
 
     def log_prob(
         self, rows: TableLike, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS

@@ -10,7 +10,7 @@ from jaxhllm.arrays import pad
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.factors.tensors import Factors
-from jaxhllm.inference.elimination import conditioned, log_sum
+from jaxhllm.inference.elimination import add, conditioned, log_sum
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import Plan
 from jaxhllm.losses.kernels import pseudo_log_likelihood
@@ -33,7 +33,7 @@ def pseudo_log_prob(
         )
     sizes = variables.sizes
     graph, (codes, places) = FactorGraph.of(jax.device_get(factors), sizes), distinct_rows(codes, sizes)
-    look_ups = np.count_nonzero(graph.strides) * max(sizes) + 1
+    look_ups = np.count_nonzero(graph.strides) * max(sizes) + (len(sizes) ** 2 // 8 if graph.tally else 1)
     if look_ups * len(codes) < _WORTH_COMPILING or len(graph.support.starts):
         return _on_host(graph, codes)[places]
     length = 1 << int(np.clip(_LOOK_UPS // look_ups, 16, 4096)).bit_length()
@@ -57,7 +57,8 @@ def _on_host(graph: FactorGraph, codes: Int[np.ndarray, "rows variables"]) -> Fl
     for first in range(0, len(codes), step):
         columns = np.ascontiguousarray(codes[first : first + step].T)
         for variable, size in enumerate(graph.sizes):
-            for _, logits in conditioned(graph, Plan((variable,), 1, size), columns):
+            if tables := conditioned(graph, Plan((variable,), 1, size), columns):
+                logits = add(tables).values
                 own = np.take_along_axis(logits, columns[None, variable], axis=0)[0]
                 scores[first : first + step] += own - np.nan_to_num(log_sum(logits), neginf=0.0)
     return scores

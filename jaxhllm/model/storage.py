@@ -10,12 +10,24 @@ from typing import Any
 import numpy as np
 
 from jaxhllm.data.variables import Variables
-from jaxhllm.factors.tensors import AgreementFactors, Factors, ImpossibleCells, TableFactors
+from jaxhllm.factors.tensors import (
+    AgreementFactors,
+    Factors,
+    ImpossibleCells,
+    TableFactors,
+    TallyFactors,
+    tallies,
+)
 from jaxhllm.model.archive import Archive, FilePath, require, require_known, saving, write_archive
 from jaxhllm.model.codecs import decode, decode_variables, encode, encode_variables, field_names
 from jaxhllm.model.report import Report
 
-_KINDS = {"tables": TableFactors, "agreements": AgreementFactors, "impossible": ImpossibleCells}
+_KINDS = {
+    "tables": TableFactors,
+    "agreements": AgreementFactors,
+    "impossible": ImpossibleCells,
+    "tally": TallyFactors,
+}
 
 
 def write_model(file: FilePath, variables: Variables, factors: Sequence[Factors], report: Report) -> None:
@@ -62,6 +74,7 @@ def _member(index: int, field: str) -> str:
 
 def _check(variables: Variables, factors: Sequence[Factors]) -> None:
     """JAX clamps a bad index in silence, so arrays that do not fit the variables must be caught here."""
+    require(sum(len(batch.variables) for batch in tallies(factors)) <= 1, "it has more than one tally")
     for batch in factors:
         scopes = np.asarray(batch.variables)
         require(
@@ -86,6 +99,9 @@ def _fits(batch: Factors, all_sizes: np.ndarray) -> Any:
                 and (sizes <= labels.shape[1]).all()
                 and _are_indices(labels, weights.shape[1])
             )
+        case TallyFactors(levels=levels, weights=weights):
+            fits = levels.shape == sizes.shape and _are_indices(levels, sizes)
+            return fits and _are_potentials(weights, count, 2) and weights.shape[1] == order + 1
         case ImpossibleCells(levels=levels):
             return levels.shape == sizes.shape and _are_indices(levels, sizes)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm.arrays import AnyArray
-from jaxhllm.factors.tensors import AgreementFactors, Factors, ImpossibleCells, TableFactors
+from jaxhllm.factors.tensors import AgreementFactors, Factors, Potentials, TableFactors
 
 _WEIGHTS = ("tables", "weights")
 
@@ -55,7 +55,7 @@ def with_table(
 
 
 def _without(batch: Factors, term: list[int]) -> Factors:
-    if isinstance(batch, ImpossibleCells) or batch.variables.shape[1] != len(term):
+    if not isinstance(batch, Potentials) or batch.variables.shape[1] != len(term):
         return batch
     others = np.flatnonzero((np.sort(batch.variables, axis=1) != term).any(axis=1))
     if isinstance(batch, TableFactors):

@@ -63,6 +63,9 @@ def fit(
     if (lam is not None) + (select != "auto") + (validation is not None) > 1:
         raise ValueError("lam, select and validation are three ways to set lam. Pass only one of them.")
 
+    if refit and checked.tally is not None:
+        raise ValueError("refit takes every penalty off, and a tally needs its prior. Pass only one of them.")
+
     dataset = read_table(table, counts, missing=checked.missing)
     held_out = None if validation is None else _read_validation(validation, counts, dataset, checked)
     dataset = dataset if held_out is None else _with_uncounted(dataset, held_out)

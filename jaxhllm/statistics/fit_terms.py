@@ -28,7 +28,18 @@ from jaxhllm.statistics.existence import Face, find_face, zero_margin
 from jaxhllm.statistics.newton import MAX_STEPS, independence, log_likelihood, maximise, score
 from jaxhllm.statistics.sample import Sample, all_states, energies
 
-_SEARCH_OPTIONS = ("lam", "goal", "penalty", "max_order", "order_factor", "forced", "forbidden", "search")
+_SEARCH_OPTIONS = (
+    "lam",
+    "goal",
+    "penalty",
+    "max_order",
+    "order_factor",
+    "forced",
+    "forbidden",
+    "search",
+    "ridge",
+    "tally",
+)
 # With incomplete rows, a fitted count below this share of the smallest count is on its way to zero.
 _VANISHING = 1e-3
 # A solver that runs towards a limit may not reach its tolerance. This near, the finite effects are settled.
