@@ -41,17 +41,6 @@ def structure(folder: Path) -> None:
     print("independent columns:", len(hllm.fit(independent, goal="structure").terms), "terms")
 
 
-def sweep(folder: Path) -> None:
-    """The path and the sweep include their compiling. The cold fits reuse the path's."""
-    for name, loss in (("sachs", "exact"), ("nltcs.train", "pseudo")):
-        table, lams = read(folder, name), np.geomspace(0.128, 0.004, 32)
-        path, warm = timed(hllm.fit_path, table, lams=lams, loss=loss)
-        swept, batched = timed(hllm.sweep, table, lams=lams, loss=loss)
-        cold = sum(timed(hllm.fit, table, lam=lam, loss=loss)[1] for lam in lams)
-        gap = np.abs(swept.summary()["objective"] / path.summary()["objective"] - 1).max()
-        print(f"{name}: path {warm:.1f} s, sweep {batched:.1f} s, cold fits {cold:.1f} s; gap {gap:.0e}")
-
-
 def labels(folder: Path) -> None:
     """Each model chooses its penalties by cross-validation on the training rows."""
     from sklearn.linear_model import LogisticRegression
@@ -86,6 +75,6 @@ def labels(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (coronary, nltcs, structure, sweep, labels)}
+    checks = {check.__name__: check for check in (coronary, nltcs, structure, labels)}
     for chosen in sys.argv[2:] or checks:
         checks[chosen](Path(sys.argv[1]))

@@ -1,6 +1,7 @@
 """Lengths to pad a growing working set to, so that a whole path compiles its solver once or twice."""
 
 from collections.abc import Iterable
+from math import ceil
 
 import numpy as np
 
@@ -30,12 +31,14 @@ class Capacity:
         self.lengths = _first_lengths(design)
 
     @classmethod
-    def just_for(cls, design: Design, terms: Iterable[Term]) -> "Capacity":
-        """No more room than these terms need, for a working set that cannot grow past them."""
+    def just_for(cls, design: Design, terms: Iterable[Term], spare: float = 0) -> "Capacity":
+        """The room that these terms need, and a `spare` share on top."""
         capacity = cls(design)
 
         def room(axis: str, length: int) -> int:
-            capacity.lengths[axis] = max(length, 1)
+            capacity.lengths[axis] = max(
+                length if axis in ("depth", "pairing") else ceil((1 + spare) * length), 1
+            )
             return capacity.lengths[axis]
 
         Problem.padded(design, design.layout(terms), room)

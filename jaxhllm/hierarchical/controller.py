@@ -80,7 +80,7 @@ class Controller:
         # The lams and scans of the last two fits, and where the next solve starts if not at the last solution.
         self._trail: tuple[tuple[Sequence[float], list[Scan]], ...] = ()
         self._guesses: list[np.ndarray] | None = None
-        problem = self.capacity.problem(design.layout([]))
+        problem, self._padded_by = self.capacity.problem(design.layout([])), self.capacity
         start = np.asarray(problem.objective.independence())
         self.scans = [
             Scan(self.search, problem.with_rows(each), start, set(), self._dtype([1.0])) for each in rows
@@ -167,13 +167,13 @@ class Controller:
         ]
 
     def _extrapolate(self, lams: Sequence[float]) -> None:
-        """Weights change about linearly in the logarithm of lam, so the last two solutions point to the next."""
+        """Weights change about linearly in the logarithm of lam, so the last two solutions point to others."""
         if len(self._trail) < 2:
             return
         (older_lams, older), (last_lams, _) = self._trail
         with np.errstate(all="ignore"):
             steps = np.log(np.divide(lams, last_lams)) / np.log(np.divide(last_lams, older_lams))
-        steps = _REACH * np.where(np.isfinite(steps), np.clip(steps, 0, 1), 0)
+        steps = np.where(np.isfinite(steps), np.clip(steps, -1, 1), 0) * np.where(steps > 0, _REACH, 1)
         layout = self.scans[0].problem.layout
         before = layout.carry_over([scan.params for scan in older], older[0].problem.layout)
         self._guesses = [
@@ -260,9 +260,10 @@ class Controller:
     def _solve(self, working: Iterable[Term], lams: Sequence[float], tolerance: float) -> list[Solution]:
         terms, problem = in_order(working), self.scans[0].problem
         starts, self._guesses = self._guesses or [scan.params for scan in self.scans], None
-        if terms != problem.layout.terms:
+        if terms != problem.layout.terms or self.capacity is not self._padded_by:
             check_terms(self.design, terms, f"Use a lam above {min(lams):.3g}, or a lower max_order.")
             old, problem = problem.layout, self.capacity.problem(self.design.layout(terms))
+            self._padded_by = self.capacity
             starts = [
                 pad(start, len(problem.objective.block)) for start in problem.layout.carry_over(starts, old)
             ]

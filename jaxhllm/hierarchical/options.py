@@ -32,6 +32,7 @@ class Options:
     missing: MissingPolicy = "use"
     seed: int = 0
     search: SearchName = "auto"
+    effort: float = 1.0
     solver: SolverName = "auto"
     tolerance: float | None = None
     max_steps: int = 10_000
@@ -59,6 +60,7 @@ class Options:
         check_number("order_factor", self.order_factor, positive=True)
         if check_number("ridge", self.ridge) and self.penalty == "ridge":
             raise ValueError("ridge= adds a ridge to a sparse penalty. With penalty='ridge', leave it out.")
+        check_number("effort", self.effort, positive=True)
         check_count("max_steps", self.max_steps)
         if self.tolerance is not None:
             check_number("tolerance", self.tolerance, positive=True)

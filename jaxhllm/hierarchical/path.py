@@ -1,13 +1,15 @@
 """Learn hierarchical log-linear models at many lams."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxhllm.data.table import CountsLike, TableLike
-from jaxhllm.hierarchical.controller import Controller
+from jaxhllm.factors.terms import in_order
+from jaxhllm.hierarchical.capacity import Capacity
+from jaxhllm.hierarchical.controller import ROUGH, Controller, Optimum
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.export import to_model
@@ -22,6 +24,7 @@ from jaxhllm.progress import Progress
 # Where a path starts on a table with no dependence at all.
 _SMALLEST_START = 1e-6
 _SMALL_WEIGHT = 0.05
+_SPARE_ROOM = 0.3
 
 
 def fit_path(
@@ -119,17 +122,33 @@ def _follow(design: Design, grid: _Grid, progress: bool | None, lanes: int, batc
         controller = Controller(design, batched=batched, on_round=bar.describe)
         lams = grid.lams(controller)
         descending = sorted(set(lams), reverse=True)
-        batches = np.array_split(descending, -(-len(descending) // lanes))
-        # Every batch has the same length, so that they share one compiled solve.
-        length = len(batches[0]) + -len(batches[0]) % (batched.count if batched else 1)
-        for batch in batches:
-            filled = np.pad(batch, (0, length - len(batch)), mode="edge").tolist()
-            controller = controller.branch([-1] * len(filled))
-            for optimum in controller.fit(filled)[: len(batch)]:
-                models[optimum.lam] = to_model(optimum)
-                bar.advance()
+        one_by_one = (optimum for lam in descending for optimum in controller.fit([lam]))
+        for optimum in (
+            _in_lanes(controller, descending, lanes) if min(lanes, len(descending)) > 1 else one_by_one
+        ):
+            models[optimum.lam] = to_model(optimum)
+            bar.advance()
     warn_unless_converged(models.values())
     return Path(tuple(models[lam] for lam in lams))
+
+
+def _in_lanes(scout: Controller, lams: list[float], lanes: int) -> Iterator[Optimum]:
+    """One lane goes ahead to the end of each batch, so the batch knows its terms and starts near its answers."""
+    batches = np.array_split(lams, -(-len(lams) // lanes))
+    # Every batch has the same length, so that they share one compiled solve.
+    length = len(batches[0]) + -len(batches[0]) % (scout.batched.count if scout.batched else 1)
+    scout.fit(lams[:1], slack=ROUGH)
+    starts = []
+    for batch in batches:
+        scout.fit([float(batch[-1])], slack=ROUGH)
+        starts.append(scout.branch([0] * length))
+    # Every lane pays for padding, so there is only a little more room than the scout needed.
+    terms = in_order({term for start in starts for term in start.scans[0].problem.layout.terms})
+    capacity = Capacity.just_for(scout.design, terms, spare=_SPARE_ROOM)
+    for batch in batches:
+        controller = starts.pop(0)
+        controller.capacity = capacity
+        yield from controller.fit(np.pad(batch, (0, length - len(batch)), mode="edge").tolist())[: len(batch)]
 
 
 def _check_lams(lams: Any) -> list[float]:

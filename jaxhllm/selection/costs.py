@@ -10,7 +10,7 @@ from jaxhllm.hierarchical.controller import Controller
 # For a weight; for a feature of a row, and its product with each other feature; and for a row of each feature
 # of a higher-order monomial.
 _WEIGHT, _FEATURE, _PAIR, _MONOMIAL = 500, 3, 0.01, 0.2
-# Higher-order terms may cost this much a step, or this many times what the pairs cost.
+# Higher-order terms may cost this much a step for each unit of effort, or this many times what the pairs cost.
 _AFFORDABLE, _AFFORDABLE_RATIO = 9e6, 3
 
 
@@ -31,7 +31,7 @@ def _budget(lanes: Controller) -> float:
     design, basis = lanes.design, lanes.design.basis
     each = basis.features * (_FEATURE + _PAIR * basis.width * design.copies)
     pairs = _FEATURE * design.grid_work if design.uses_states else each * _rows(lanes)
-    return max(_AFFORDABLE, _AFFORDABLE_RATIO * pairs)
+    return max(design.options.effort * _AFFORDABLE, _AFFORDABLE_RATIO * pairs)
 
 
 def _rows(lanes: Controller) -> int:
