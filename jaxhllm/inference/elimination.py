@@ -79,6 +79,26 @@ class Elimination:
             waiting.setdefault(scope[1:2], []).append(Table(scope[1:], (shares * surprise).sum(axis=0)))
         return add(waiting[()]).values
 
+    def beliefs(self) -> list[Table]:
+        """For each clique, the log of its joint distribution. Every variable must have been eliminated."""
+        found: dict[int, Table] = {}
+        handed: dict[tuple[int, ...], Any] = {(): np.zeros(1)}
+        for scope, values in reversed(self.cliques):
+            if (later := scope[1:]) not in handed:
+                handed[later] = summed_to(found[later[0]], later)
+            found[scope[0]] = Table(
+                scope, values + (handed[later] - np.nan_to_num(log_sum(values), neginf=0.0))
+            )
+        return [found[place] for place in range(len(found))]
+
+
+def summed_to(table: Table, scope: Sequence[int]) -> Any:
+    """The `log_sum` over all of a table's variables but these, whose axes are in this order."""
+    kept = [table.scope.index(variable) for variable in scope]
+    others = [axis for axis in range(len(table.scope)) if axis not in kept]
+    values = table.values.transpose(*others, *kept, -1)
+    return log_sum(values.reshape(-1, *values.shape[len(others) :])) if others else values
+
 
 def eliminate(
     tables: Sequence[Table],
@@ -164,8 +184,10 @@ def conditioned(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variable
     return tables
 
 
-def evidence(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variables rows"]) -> Iterator[Table]:
-    """For each free variable, a table that holds it at its code in the rows where it has one."""
+def evidence(
+    graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variables rows"], cost: float = np.inf
+) -> Iterator[Table]:
+    """For each free variable, a table that holds it at its code, by a `cost` for its other levels."""
     xp = namespace(columns)
     for place, variable in enumerate(plan.order):
         codes, size = columns[variable], graph.sizes[variable]
@@ -173,7 +195,7 @@ def evidence(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variables r
             yield Table((place,), np.zeros((size, 1), graph.values.dtype))
         else:
             allowed = (codes[None] == MISSING) | (codes[None] == np.arange(size)[:, None])
-            yield Table((place,), xp.where(allowed, 0.0, -np.inf).astype(graph.values.dtype))
+            yield Table((place,), xp.where(allowed, 0.0, -cost).astype(graph.values.dtype))
 
 
 def row_tables(graph: FactorGraph, plan: Plan, codes: Int[AnyArray, "rows variables"]) -> list[Table]:

@@ -11,24 +11,34 @@ from jaxtyping import Bool, Float, Int
 
 from jaxhllm.arrays import ragged, starts
 from jaxhllm.data.variables import MISSING
-from jaxhllm.inference.elimination import eliminate, log_sum, maximum, row_tables
-from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.planning import Piece, split
+from jaxhllm.inference.elimination import (
+    conditioned,
+    eliminate,
+    evidence,
+    log_sum,
+    maximum,
+    row_tables,
+    summed_to,
+)
+from jaxhllm.inference.graph import FactorGraph, as_bits
+from jaxhllm.inference.planning import Piece, Plan, plan, split
 
 Codes = Int[np.ndarray, "rows variables"]
 TooWide = Bool[np.ndarray, " rows"]
 
 # Cells that are worked on at once, over all rows of a chunk.
 _CHUNK_CELLS = 2**22
+# In nats: enough to rule a level out, yet small enough to add back at a rounding error of 1e-12.
+_COST_OF_CONTRADICTION = 4096.0
 
 
 def log_weights(graph: FactorGraph, codes: Codes) -> tuple[Float[np.ndarray, " rows"], TooWide]:
     """For each row, the log of the sum of `exp(energy)` over its completions."""
     pieces, too_wide = split(graph, codes == MISSING)
     totals, outside = np.zeros(len(codes)), codes.copy()
-    for plan, rows in _chunks(graph, pieces):
-        totals[rows] += eliminate(row_tables(graph, plan, codes[rows]), plan).result
-        outside[rows[:, None], plan.order] = MISSING
+    for found, rows in _chunks(graph, pieces):
+        totals[rows] += eliminate(row_tables(graph, found, codes[rows]), found).result
+        outside[rows[:, None], found.order] = MISSING
     return totals + graph.energy(outside), too_wide
 
 
@@ -38,8 +48,8 @@ def marginals(
     """For each row, the joint distribution of the variables in `keep`."""
     pieces, too_wide = split(graph, codes == MISSING, keep)
     shares = np.zeros((len(codes), prod(graph.sizes[variable] for variable in keep)))
-    for plan, rows in _chunks(graph, pieces):
-        logs = eliminate(row_tables(graph, plan, codes[rows]), plan).result.reshape(shares.shape[1], -1)
+    for found, rows in _chunks(graph, pieces):
+        logs = eliminate(row_tables(graph, found, codes[rows]), found).result.reshape(shares.shape[1], -1)
         shares[rows] = np.exp(logs - log_sum(logs)).T
     return shares, too_wide
 
@@ -50,16 +60,16 @@ def completions(
     """Each row, `repeats` times over, with its missing cells drawn, or without `rng` at their joint mode."""
     pieces, too_wide = split(graph, codes == MISSING)
     filled, first = np.repeat(codes.T, repeats, axis=1), starts(repeats)
-    for plan, rows in _chunks(graph, pieces):
+    for found, rows in _chunks(graph, pieces):
         eliminated = eliminate(
-            row_tables(graph, plan, codes[rows]), plan, log_sum if rng else maximum, trace=True
+            row_tables(graph, found, codes[rows]), found, log_sum if rng else maximum, trace=True
         )
         owners, places = ragged(repeats[rows])
-        step = max(1, _CHUNK_CELLS // max(len(plan.order), *graph.sizes))
+        step = max(1, _CHUNK_CELLS // max(len(found.order), *graph.sizes))
         for start in range(0, len(owners), step):
             owner, place = owners[start : start + step], places[start : start + step]
-            uniforms = rng.random((len(plan.order), len(owner))) if rng else None
-            filled[np.array(plan.order)[:, None], first[rows[owner]] + place] = eliminated.states(
+            uniforms = rng.random((len(found.order), len(owner))) if rng else None
+            filled[np.array(found.order)[:, None], first[rows[owner]] + place] = eliminated.states(
                 owner, uniforms
             )
     return filled.T, too_wide
@@ -69,9 +79,39 @@ def entropies(graph: FactorGraph, codes: Codes) -> tuple[Float[np.ndarray, " row
     """For each row, the joint entropy of its missing cells."""
     pieces, too_wide = split(graph, codes == MISSING)
     totals = np.zeros(len(codes))
-    for plan, rows in _chunks(graph, pieces):
-        totals[rows] += eliminate(row_tables(graph, plan, codes[rows]), plan, trace=True).entropy()
+    for found, rows in _chunks(graph, pieces):
+        totals[rows] += eliminate(row_tables(graph, found, codes[rows]), found, trace=True).entropy()
     return totals, too_wide
+
+
+def log_beliefs(graph: FactorGraph, whole: Plan, codes: Codes) -> list[Float[np.ndarray, "levels rows"]]:
+    """For every variable at once, the log-weight of each row with that one cell set to each of its levels.
+
+    `whole` eliminates all variables. Evidence is a high cost in place of a bar, so each cell's can be undone.
+    """
+    logs = [np.empty((size, len(codes))) for size in graph.sizes]
+    tables = conditioned(graph, whole, codes[:1].T)
+    for _, rows in _chunks(graph, [Piece(whole, np.arange(len(codes)))]):
+        costs = list(evidence(graph, whole, np.ascontiguousarray(codes[rows].T), _COST_OF_CONTRADICTION))
+        eliminated = eliminate([*tables, *costs], whole, trace=True)
+        for variable, belief, cost in zip(whole.order, eliminated.beliefs(), costs, strict=True):
+            logs[variable][:, rows] = summed_to(belief, cost.scope) - cost.values + eliminated.result
+    return logs
+
+
+def pair_marginals(graph: FactorGraph, pairs: Sequence[Sequence[int]]) -> Iterator[Float[np.ndarray, "a b"]]:
+    """The joint distribution of each of these pairs, which must share a factor, from one elimination."""
+    whole = plan(graph, as_bits(range(len(graph.sizes))))
+    if whole is None:
+        raise ValueError("The model is too densely linked to measure its edges exactly. Use to_networkx().")
+    blank, places = np.full((1, len(graph.sizes)), MISSING), np.argsort(whole.order)
+    beliefs = eliminate(row_tables(graph, whole, blank), whole, trace=True).beliefs()
+    for pair in pairs:
+        scope = places[list(pair)].tolist()
+        if min(graph.sizes[variable] for variable in pair) == 1:
+            yield np.ones((1, 1))
+        else:
+            yield np.exp(summed_to(beliefs[min(scope)], scope)[..., 0])
 
 
 def impossible(graph: FactorGraph, codes: Codes) -> Bool[np.ndarray, " rows"]:
@@ -84,8 +124,8 @@ def impossible(graph: FactorGraph, codes: Codes) -> Bool[np.ndarray, " rows"]:
 
 
 def _chunks(graph: FactorGraph, pieces: list[Piece]) -> Iterator[Piece]:
-    for plan, rows in pieces:
-        look_ups = sum(len(graph.factors_of[variable]) * graph.sizes[variable] for variable in plan.order)
-        step = max(1, _CHUNK_CELLS // (plan.cells + look_ups + len(graph.sizes)))
+    for found, rows in pieces:
+        look_ups = sum(len(graph.factors_of[variable]) * graph.sizes[variable] for variable in found.order)
+        step = max(1, _CHUNK_CELLS // (found.cells + look_ups + len(graph.sizes)))
         for first in range(0, len(rows), step):
-            yield Piece(plan, rows[first : first + step])
+            yield Piece(found, rows[first : first + step])

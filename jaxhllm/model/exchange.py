@@ -15,6 +15,7 @@ from jaxhllm.factors.components import components
 from jaxhllm.factors.tensors import Factors, constraints, unpack_tables
 from jaxhllm.factors.terms import Term, in_order
 from jaxhllm.model.archive import FilePath, replacing
+from jaxhllm.model.nodes import columns_of
 
 if TYPE_CHECKING:
     import networkx
@@ -40,18 +41,13 @@ def to_networkx(
     >>> list(to_networkx(variables, pack_tables([((0, 2), np.eye(2))])).edges(data="strength"))
     [('a', 'c', 1.0)]
     """
-    try:
-        import networkx
-    except ImportError as error:
-        raise ImportError("This needs networkx. Install it with: pip install 'jaxhllm[plot]'") from error
-
     strengths = {term: float(np.linalg.norm(table)) for term, table in components(factors, variables.sizes)}
     impossible = set(_scopes(constraints(factors)))
     terms = in_order(term for term in strengths.keys() | impossible if len(term) > 1)
-    graph = networkx.Graph()
+    graph, columns = new_networkx_graph(), len(columns_of(variables))
     # Attributes are plain scalars, because GraphML and GEXF hold nothing else.
-    for name, size in zip(variables.names, variables.sizes, strict=True):
-        graph.add_node(name, kind="column", levels=size)
+    for place, (name, size) in enumerate(zip(variables.names, variables.sizes, strict=True)):
+        graph.add_node(name, kind="column" if place < columns else "hidden", levels=size)
 
     for term in terms:
         names, strength, restricted = variables.named(term), strengths.get(term, 0.0), term in impossible
@@ -70,6 +66,14 @@ def to_networkx(
             edge.update(order=len(term), weight=hypot(edge["weight"], strength))
             edge["impossible"] |= restricted
     return graph
+
+
+def new_networkx_graph() -> "networkx.Graph":
+    try:
+        import networkx
+    except ImportError as error:
+        raise ImportError("This needs networkx. Install it with: pip install 'jaxhllm[plot]'") from error
+    return networkx.Graph()
 
 
 def write_uai(file: FilePath, variables: Variables, factors: Sequence[Factors]) -> None:

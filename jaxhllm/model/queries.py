@@ -16,7 +16,9 @@ from jaxhllm.inference.approximate import Answer, Mixing
 from jaxhllm.inference.engine import Engine
 from jaxhllm.inference.exact import Codes, impossible
 from jaxhllm.inference.graph import FactorGraph, as_bits
+from jaxhllm.inference.hidden import HiddenEngine
 from jaxhllm.model.answers import Estimate, as_number, cells, decode, labelled, labels, like_rows
+from jaxhllm.model.nodes import columns_of, hidden_of
 
 # One column's name, or several.
 Columns = Hashable | Iterable[Hashable]
@@ -56,17 +58,19 @@ def marginal(engine: Engine, variables: Variables, columns: Columns, given: Give
     return labelled(pd.Series(answer.values[0], cells(variables, keep), name="probability"), answer)
 
 
-def sample(engine: Engine, variables: Variables, count: int, given: Given) -> pd.DataFrame:
+def sample(engine: Engine, variables: Variables, count: int, given: Given, *, hidden: bool) -> pd.DataFrame:
     if not isinstance(count, Integral) or count < 0:
         raise ValueError(f"Cannot draw {count!r} rows. Pass a whole number that is not negative.")
     answer = engine.draws(_encode_given(engine, variables, given), int(count))
-    return labelled(decode(variables, answer.values), answer)
+    shown = variables if hidden else columns_of(variables)
+    return labelled(decode(shown, answer.values[:, : len(shown)]), answer)
 
 
 def most_probable(engine: Engine, variables: Variables, given: Given) -> pd.Series:
     answer = engine.modes(_encode_given(engine, variables, given))
-    state = [levels[code] for levels, code in zip(variables.levels, answer.values[0], strict=True)]
-    return labelled(pd.Series(state, pd.Index(variables.names), dtype=object, name="most_probable"), answer)
+    columns = columns_of(variables)
+    state = [levels[code] for levels, code in zip(columns.levels, answer.values[0], strict=False)]
+    return labelled(pd.Series(state, pd.Index(columns.names), dtype=object, name="most_probable"), answer)
 
 
 def impute(engine: Engine, variables: Variables, rows: TableLike, *, draw: bool) -> Any:
@@ -74,7 +78,7 @@ def impute(engine: Engine, variables: Variables, rows: TableLike, *, draw: bool)
     codes = _encode_rows(engine, variables, frame)
     answer = engine.draws(codes) if draw else engine.modes(codes)
     filled = frame.copy()
-    for variable in np.flatnonzero((codes == MISSING).any(axis=0)).tolist():
+    for variable in np.flatnonzero((codes[:, : len(columns_of(variables))] == MISSING).any(axis=0)).tolist():
         name, column = variables.names[variable], labels(variables, variable).take(answer.values[:, variable])
         filled[name] = _in_dtype_of(frame[name], column)
     return like_rows(labelled(filled, answer), rows)
@@ -85,6 +89,25 @@ def predict_proba(engine: Engine, variables: Variables, rows: TableLike, column:
     frame[column] = np.nan
     answer = engine.marginals(_encode_rows(engine, variables, frame), [target])
     return labelled(pd.DataFrame(answer.values, frame.index, labels(variables, target)), answer)
+
+
+def posterior(engine: Engine, variables: Variables, rows: TableLike) -> pd.DataFrame:
+    if not isinstance(engine, HiddenEngine):
+        frame = as_frame(rows, variables)
+        return pd.DataFrame(
+            index=frame.index, columns=pd.MultiIndex.from_tuples([], names=["hidden", "level"])
+        )
+    frame, hidden = as_frame(rows, variables), hidden_of(variables)
+    answer = engine.conditionals(
+        _encode_rows(engine, variables, frame), range(engine.columns, len(variables))
+    )
+    labels = [
+        (name, level) for name, levels in zip(hidden.names, hidden.levels, strict=True) for level in levels
+    ]
+    # Levels in order of appearance keep the index sorted, so that pandas selects from it without a warning.
+    parts: Any = [pd.factorize(pd.Index(part, tupleize_cols=False)) for part in zip(*labels, strict=True)]
+    index = pd.MultiIndex([part[1] for part in parts], [part[0] for part in parts], names=["hidden", "level"])
+    return labelled(pd.DataFrame(answer.values, frame.index, index), answer)
 
 
 def most_probable_levels(shares: pd.DataFrame, rows: TableLike) -> Any:

@@ -11,9 +11,12 @@ from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.factors.tensors import Factors
 from jaxhllm.inference.elimination import add, conditioned, log_sum
+from jaxhllm.inference.engine import SWEEPS
 from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.inference.hidden import HiddenEngine, engine_for
 from jaxhllm.inference.planning import Plan
 from jaxhllm.losses.kernels import pseudo_log_likelihood
+from jaxhllm.model.nodes import columns_of
 
 # Table look-ups per call. Their results then stay in the cache.
 _LOOK_UPS = 2**20
@@ -24,7 +27,8 @@ _WORTH_COMPILING = 2**28
 def pseudo_log_prob(
     factors: Sequence[Factors], variables: Variables, codes: Int[np.ndarray, "rows variables"]
 ) -> Float[np.ndarray, " rows"]:
-    incomplete = np.flatnonzero((codes == MISSING).any(axis=0))
+    columns = len(columns_of(variables))
+    incomplete = np.flatnonzero((codes[:, :columns] == MISSING).any(axis=0))
     if len(incomplete):
         raise ValueError(
             f"Column(s) {listed(variables.named(incomplete))} have missing values, and a pseudo-likelihood "
@@ -33,6 +37,8 @@ def pseudo_log_prob(
         )
     sizes = variables.sizes
     graph, (codes, places) = FactorGraph.of(jax.device_get(factors), sizes), distinct_rows(codes, sizes)
+    if isinstance(engine := engine_for(graph, columns, "exact", 0, SWEEPS), HiddenEngine):
+        return engine.pseudo_log_probs(codes)[places]
     look_ups = np.count_nonzero(graph.strides) * max(sizes) + (len(sizes) ** 2 // 8 if graph.tally else 1)
     if look_ups * len(codes) < _WORTH_COMPILING or len(graph.support.starts):
         return _on_host(graph, codes)[places]

@@ -20,6 +20,7 @@ from jaxhllm.factors.tensors import (
 )
 from jaxhllm.model.archive import Archive, FilePath, require, require_known, saving, write_archive
 from jaxhllm.model.codecs import decode, decode_variables, encode, encode_variables, field_names
+from jaxhllm.model.nodes import columns_of, hidden_of, with_hidden
 from jaxhllm.model.report import Report
 
 _KINDS = {
@@ -39,10 +40,12 @@ def write_model(file: FilePath, variables: Variables, factors: Sequence[Factors]
     ]
     with saving():
         sections = {
-            "variables": encode_variables(variables),
+            "variables": encode_variables(columns_of(variables)),
             "factors": [{"kind": kinds[type(batch)]} for batch in batches],
             "report": encode(report, Report),
         }
+        if len(hidden := hidden_of(variables)):
+            sections["hidden"] = encode_variables(hidden)
         _check(variables, batches)
     arrays = {
         _member(index, name): getattr(batch, name)
@@ -54,8 +57,11 @@ def write_model(file: FilePath, variables: Variables, factors: Sequence[Factors]
 
 def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report]:
     """The parts of a saved model, whole and consistent."""
-    require_known(archive.sections, ("variables", "factors", "report"), "the section")
+    require_known(archive.sections, ("variables", "hidden", "factors", "report"), "the section")
     variables = decode_variables(archive.sections["variables"])
+    if "hidden" in archive.sections:
+        variables = with_hidden(variables, decode_variables(archive.sections["hidden"]))
+        require(len(set(variables.names)) == len(variables), "a hidden variable has the name of a column")
     factors = []
     for index, batch in enumerate(archive.sections["factors"]):
         require_known(batch, ("kind",), "factors with the property")

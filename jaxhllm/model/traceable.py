@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxhllm.arrays import AnyArray
+from jaxhllm.arrays import AnyArray, namespace
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.tensors import Factors, constraints, potentials
 from jaxhllm.inference.elimination import Elimination, Table, eliminate, log_sum, maximum, row_tables
@@ -18,6 +18,7 @@ from jaxhllm.inference.graph import FactorGraph, as_bits
 from jaxhllm.inference.joint import merged
 from jaxhllm.inference.planning import MAX_CELLS, Plan, plan
 from jaxhllm.losses.kernels import pseudo_log_likelihood
+from jaxhllm.model.nodes import columns_of
 from jaxhllm.model.queries import Columns, kept_positions
 
 # One code for each variable, and -1 where it is unknown.
@@ -168,14 +169,72 @@ class Traceable:
         return self._as_rows(given)
 
     def _as_rows(self, codes: Int[AnyArray, "*rows variables"]) -> Int[AnyArray, "rows variables"]:
-        if np.shape(codes)[-1:] != (len(self.variables),) or not jnp.issubdtype(
+        columns = len(columns_of(self.variables))
+        if np.shape(codes)[-1:] != (columns,) or not jnp.issubdtype(
             getattr(codes, "dtype", float), jnp.integer
         ):
             raise ValueError(
-                f"Expected an integer array with {len(self.variables)} codes on its last axis, but got a "
+                f"Expected an integer array with {columns} codes on its last axis, but got a "
                 f"{type(codes).__name__} of shape {np.shape(codes)}. Make one with model.encode(rows)."
             )
-        return codes.reshape(-1, len(self.variables)).astype(np.int32)
+        return codes.reshape(-1, columns).astype(np.int32)
+
+
+class HiddenTraceable(Traceable):
+    """Codes and states are those of the columns alone. In `marginals` the hidden variables follow them."""
+
+    def energy(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
+        return self._per_row(self._summed, codes, 0)
+
+    def pseudo_log_prob(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
+        sizes = np.array(self._columns.sizes)
+        places, levels = np.arange(len(self.variables)), np.arange(sizes.max())
+
+        def score(rows: Int[AnyArray, "rows variables"]) -> Array:
+            def log_total(column: Array) -> Array:
+                size = jnp.asarray(sizes)[column]
+                changed = jnp.where(
+                    (places == column)[None, None], jnp.minimum(levels, size - 1)[:, None, None], rows[None]
+                )
+                logs = self._summed(changed.reshape(-1, len(places))).reshape(len(levels), -1)
+                return log_sum(jnp.where((levels < size)[:, None], logs, -jnp.inf))
+
+            return len(sizes) * self._summed(rows) - jax.lax.map(log_total, np.arange(len(sizes))).sum(axis=0)
+
+        return self._per_row(score, codes, 0)
+
+    def entropy(self, given: Evidence = None) -> Float[Array, ""]:
+        """It lists all states of the columns, as `most_probable` does, so both need a small model."""
+        shares = self.marginal(list(self._columns.names), given)
+        return -(shares * jnp.log(jnp.where(shares > 0, shares, 1.0))).sum()
+
+    def most_probable(self, given: Evidence = None) -> Int[Array, " variables"]:
+        shares = self.marginal(list(self._columns.names), given)
+        state = jnp.stack(jnp.unravel_index(shares.argmax(), shares.shape))
+        return jnp.where(jnp.isnan(shares).any(), MISSING, state)
+
+    def sample(
+        self, key: PRNGKeyArray, count: int, given: Evidence = None, *, sweeps: int | None = None
+    ) -> Int[Array, "count variables"]:
+        return super().sample(key, count, given, sweeps=sweeps)[:, : len(self._columns)]
+
+    @property
+    def _columns(self) -> Variables:
+        return columns_of(self.variables)
+
+    def _summed(self, codes: Int[AnyArray, "rows variables"]) -> Array:
+        """The energy of rows with all their columns. Only the hidden variables need be eliminated."""
+        graph = self._graph
+        found = _plan(graph, np.where(np.arange(len(graph.sizes)) < len(self._columns), 0, MISSING)[None])
+        return eliminate(row_tables(graph, found, codes), found).result + graph.energy(codes)
+
+    def _in_range(self, codes: Int[AnyArray, "rows variables"], lowest: int) -> Any:
+        return Traceable(self._columns, ())._in_range(codes[:, : len(self._columns)], lowest)
+
+    def _as_rows(self, codes: Int[AnyArray, "*rows variables"]) -> Int[AnyArray, "rows variables"]:
+        rows = super()._as_rows(codes)
+        widths = [(0, 0), (0, len(self.variables) - len(self._columns))]
+        return namespace(rows).pad(rows, widths, constant_values=MISSING)
 
 
 def _plan(graph: FactorGraph, codes: Int[AnyArray, "rows variables"], keep: Sequence[int] = ()) -> Plan:

@@ -35,7 +35,7 @@ def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: "Axes | None"
     >>> ax.get_ylabel(), ax.get_xlabel()
     ('party', 'vote')
     """
-    variables = model.variables
+    variables = model.nodes
     several = isinstance(term, tuple | list) and term not in variables.names
     names = list(term) if several else [term]  # pyright: ignore[reportArgumentType]
     positions = [variables.position(name) for name in names]
@@ -85,11 +85,11 @@ def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: "Axes | None"
 
 def _table(model: Model, positions: list[int]) -> Float[np.ndarray, " *levels"]:
     """The sum-to-zero component, with its axes in the order asked for."""
-    for found, table in components(model.factors, model.variables.sizes):
+    for found, table in components(model.factors, model.nodes.sizes):
         if list(found) == sorted(positions):
             return table.transpose([found.index(position) for position in positions])
     raise ValueError(
-        f"{model.variables.named(positions)} is not a term of this model. Choose one from model.terms."
+        f"{model.nodes.named(positions)} is not a term of this model. Choose one from model.terms."
     )
 
 

@@ -47,7 +47,7 @@ def graph(
     >>> "vote" in [text.get_text() for text in ax.texts]
     True
     """
-    variables = model.variables
+    variables = model.nodes
     chosen = set(range(len(variables)) if columns is None else map(variables.position, columns))
     if not chosen or min(max_pairs, max_higher) < 0:
         raise ValueError("There is nothing to draw. Name at least one column, and give limits of 0 or more.")
@@ -83,8 +83,9 @@ def graph(
     ax.set(xlim=(0, width), ylim=(-_KEY_HEIGHT, height - _KEY_HEIGHT))
     ax.set_axis_off()
     _draw_terms(ax, shown, points, boxes, scale)
+    hidden = [variable >= len(model.variables) for variable in nodes]
     for node, text in enumerate(texts):
-        _draw_column(ax, text, points[node], node < len(joined), scale)
+        _draw_column(ax, text, points[node], node < len(joined), hidden[node], scale)
     _draw_key(ax, shown, notes, scale)
     return ax
 
@@ -171,8 +172,9 @@ def _draw_terms(ax: "Axes", shown: Strengths, points: Points, boxes: Points, sca
     ax.scatter(*factors.T, s=(8 * scale) ** 2, c=fills, marker="s", edgecolors="white", linewidths=0.6)
 
 
-def _draw_column(ax: "Axes", text: str, point: np.ndarray, joined: bool, scale: float) -> None:
+def _draw_column(ax: "Axes", text: str, point: np.ndarray, joined: bool, hidden: bool, scale: float) -> None:
     box = {"boxstyle": "round,pad=0.3", "fc": "white", "ec": "#374151" if joined else "#d1d5db", "lw": 0.7}
+    box |= {"fc": "#e5e7eb", "ls": "--"} if hidden else {}
     (x, y), colour = point, "black" if joined else GREY
     ax.text(x, y, text, ha="center", va="center", size=FONT_SIZE * scale, color=colour, bbox=box, **AS_TEXT)
 

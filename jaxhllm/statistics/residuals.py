@@ -61,7 +61,7 @@ def residuals(
     observed, total = np.bincount(state_numbers(codes[columns], shape), weights, prod(shape)), weights.sum()
 
     variances = None
-    if prod(seen.sizes) <= MAX_CELLS:
+    if prod(seen.sizes) <= MAX_CELLS and not model.hidden:
         states = all_states(seen.sizes)
         cells, shares = state_numbers(states[columns], shape), _shares(model, old_codes, states)
         fitted = total * np.bincount(cells, shares, prod(shape))
