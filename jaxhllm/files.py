@@ -9,6 +9,11 @@ from jaxhllm.model.archive import Archive, FilePath, read_archive, require_known
 _RESTORERS = {
     "Model": "jaxhllm.model.model:restore",
     "Topology": "jaxhllm.model.topology:restore",
+    "HierarchicalCRF": "jaxhllm.conditional.crf:restore",
+    **dict.fromkeys(
+        ("ChainCRF", "ChainSVM", "GraphCRF", "GraphSVM", "MultiLabelCRF", "MultiLabelSVM", "StructuredSVM"),
+        "jaxhllm.conditional.structured.base:restore",
+    ),
 }
 
 

@@ -120,7 +120,7 @@ def test_predictions_are_the_joint_mode_and_the_marginals(monkeypatch):
     assert np.abs(sampled.predict_proba(X[:20])[1] - marginal).mean() < 0.05
 
 
-def test_names_labels_and_awkward_columns():
+def test_names_labels_and_awkward_columns(tmp_path):
     X, Y = labelled(150)
     frame = pd.DataFrame({"u": 1e6 * X[:, 0] + 5, "v": X[:, 1], "flat": 0.1}, index=range(200, 350))
     labels = pd.DataFrame(
@@ -132,6 +132,17 @@ def test_names_labels_and_awkward_columns():
     assert (predicted["a"].to_numpy() == labels["a"]).mean() > 0.6
     assert np.isfinite(model.log_prob(frame, labels[["once", "never", "b", "a"]])).all()
     assert model.score(frame, labels.assign(never=1)) == 0
+
+    model.save(tmp_path / "m")
+    loaded = hllm.load(tmp_path / "m")
+    assert vars(loaded).keys() == vars(model).keys()
+    assert (loaded.get_params(), loaded.report_, loaded.lam_) == (
+        model.get_params(),
+        model.report_,
+        model.lam_,
+    )
+    assert loaded.predict(frame[["v", "flat", "u"]]).equals(predicted)
+    np.testing.assert_array_equal(loaded.log_prob(frame, labels), model.log_prob(frame, labels))
     assert cross_val_score(HierarchicalCRF(lam=0.01, feature_ridge=0.01), X, Y, cv=2).min() > 1 / len(STATES)
 
 

@@ -1,5 +1,6 @@
 """Models of labels given features."""
 
-from jaxhllm.conditional.crf import HierarchicalCRF
+import lazy_loader
 
-__all__ = ["HierarchicalCRF"]
+# The public names are listed in __init__.pyi. The estimators need scikit-learn, and the losses do not.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

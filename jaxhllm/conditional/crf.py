@@ -11,9 +11,11 @@ from jaxtyping import Array, Float, Int
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxhllm.conditional.label_tables import as_labels, as_row, form_of, in_form
 from jaxhllm.conditional.model import ConditionalModel
+from jaxhllm.conditional.saving import read_parameters, write_estimator
 from jaxhllm.conditional.tuning import tune
-from jaxhllm.data.table import as_frame, read_table, require_complete, with_features
+from jaxhllm.data.table import read_table, require_complete, with_features
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.hierarchical.conditional import ConditionalDesign
 from jaxhllm.hierarchical.controller import Controller
@@ -21,7 +23,10 @@ from jaxhllm.hierarchical.options import LossName, Options, check_count, check_n
 from jaxhllm.hierarchical.path import warn_unless_converged
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import plan
+from jaxhllm.model.archive import Archive, FilePath, require, require_known, saving
+from jaxhllm.model.codecs import decode, encode
 from jaxhllm.model.model import Model
+from jaxhllm.model.report import Report, Selection
 from jaxhllm.selection.splits import Folds, Observations
 
 # Labels are predicted exactly if one row takes tables of at most this many cells. Otherwise they are sampled.
@@ -44,6 +49,9 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
     >>> crf.terms_, crf.predict([[2.0, 0.0], [-2.0, 0.0]]).tolist()
     ([(0, 1)], [[1, 1], [0, 0]])
     """
+
+    n_features_in_: int
+    feature_names_in_: np.ndarray
 
     def __init__(
         self,
@@ -72,7 +80,7 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         check_count("folds", self.folds, least=2)
         features = np.asarray(validate_data(self, X, dtype=float))
         dataset = with_features(
-            read_table(_as_labels(Y), None if sample_weight is None else np.asarray(sample_weight)), features
+            read_table(as_labels(Y), None if sample_weight is None else np.asarray(sample_weight)), features
         )
         self.mean_ = np.average(features, axis=0, weights=dataset.counts)
         spread = np.sqrt(np.average((features - self.mean_) ** 2, axis=0, weights=dataset.counts))
@@ -90,16 +98,8 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
                 controller.feature_ridge = ridge
                 (optimum,) = controller.fit([lam])
             self.model_ = ConditionalModel.of(optimum, ridge)
-        intercept = self.model_.intercept
-        warn_unless_converged([intercept])
-        self.lam_, self.feature_ridge_, self.terms_ = optimum.lam, ridge, intercept.terms
-        self.report_ = replace(intercept.report, selection=selection)
-        self.classes_ = [pd.Series(levels).to_numpy() for levels in intercept.variables.levels]
-        self._labels_like = (
-            "frame" if isinstance(Y, pd.DataFrame) else "vector" if np.ndim(Y) == 1 else "matrix"
-        )
-        graph = FactorGraph.of(intercept.factors, intercept.variables.sizes)
-        self.exact_ = plan(graph, 2 ** len(intercept.variables) - 1, limit=_EXACT_CELLS) is not None
+        warn_unless_converged([self.model_.intercept])
+        self._describe(ridge, selection, form_of(Y))
         return self
 
     def predict(self, X: Any) -> Any:
@@ -108,9 +108,7 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         labels = self.model_.intercept.decode(
             self.model_.for_each_row(_mode if self.exact_ else _sampled_mode, features)
         )
-        if self._labels_like == "frame":
-            return labels.set_axis(X.index) if isinstance(X, pd.DataFrame) else labels
-        return labels.to_numpy()[:, 0] if self._labels_like == "vector" else labels.to_numpy()
+        return in_form(labels, self._labels_like, X)
 
     def predict_proba(self, X: Any) -> Any:
         """For each label, an array with the probability of each of its `classes_` in each row."""
@@ -132,7 +130,7 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows whose labels are all predicted right."""
-        predicted, true = _as_labels(self.predict(X)), _as_labels(y)
+        predicted, true = as_labels(self.predict(X)), as_labels(y)
         if set(true.columns) != set(predicted.columns) or len(true) != len(predicted):
             raise ValueError(f"y must have {len(predicted)} rows, and the labels {list(predicted.columns)}.")
         right = predicted.to_numpy(object) == true[predicted.columns].to_numpy(object)
@@ -140,9 +138,31 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
 
     def model_at(self, x: Any) -> Model:
         """The model of the labels for one row of features, with all the queries of any `Model`."""
-        row = x.to_frame().T if isinstance(x, pd.Series) else np.reshape(x, (1, -1))
-        features = self._standardised(row)
+        features = self._standardised(as_row(x))
         return self.model_.at(features[0])
+
+    def save(self, file: FilePath) -> None:
+        """Write the estimator to a file that `load` opens. An existing file survives a failed write."""
+        check_is_fitted(self)
+        fitted = {
+            "feature_ridge": self.feature_ridge_,
+            "feature_names": tuple(getattr(self, "feature_names_in_", ())),
+            "form": self._labels_like,
+            "selection": self.report_.selection,
+        }
+        with saving():
+            sections, arrays = self.model_.parts()
+            sections["fitted"] = {name: encode(value, Report) for name, value in fitted.items()}
+        write_estimator(file, self, sections, arrays | {"mean": self.mean_, "scale": self.scale_})
+
+    def _describe(self, ridge: float, selection: Selection | None, form: str) -> None:
+        """Set the attributes that follow from the fitted model."""
+        intercept = self.model_.intercept
+        self.lam_, self.feature_ridge_, self.terms_ = intercept.lam, ridge, intercept.terms
+        self.report_, self._labels_like = replace(intercept.report, selection=selection), form
+        self.classes_ = [pd.Series(levels).to_numpy() for levels in intercept.variables.levels]
+        graph = FactorGraph.of(intercept.factors, intercept.variables.sizes)
+        self.exact_ = plan(graph, 2 ** len(intercept.variables) - 1, limit=_EXACT_CELLS) is not None
 
     def _standardised(self, X: Any) -> Float[np.ndarray, "rows covariates"]:
         check_is_fitted(self)
@@ -156,7 +176,7 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         self, X: Any, Y: Any
     ) -> tuple[Float[np.ndarray, "rows covariates"], Int[np.ndarray, "rows labels"]]:
         features = self._standardised(X)
-        codes = self.model_.intercept.encode(_as_labels(Y))
+        codes = self.model_.intercept.encode(as_labels(Y))
         require_complete(codes, self.model_.intercept.variables)
         if len(codes) != len(features):
             raise ValueError(
@@ -165,9 +185,25 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         return features, codes
 
 
-def _as_labels(Y: Any) -> pd.DataFrame:
-    Y = Y.toarray() if hasattr(Y, "toarray") else Y
-    return as_frame(np.asarray(Y)[:, None] if np.ndim(Y) == 1 else Y)
+def restore(archive: Archive) -> HierarchicalCRF:
+    crf, sections = HierarchicalCRF(), dict(archive.sections)
+    read_parameters(archive, crf)
+    del sections["parameters"]
+    fitted = {name: decode(value, Report) for name, value in sections.pop("fitted").items()}
+    require_known(fitted, ("feature_ridge", "feature_names", "form", "selection"), "a fit with the property")
+    crf.model_ = ConditionalModel.read(archive._replace(sections=sections))
+    crf.mean_, crf.scale_ = archive.array("mean"), archive.array("scale")
+    crf.n_features_in_ = len(crf.model_.main_slopes)
+    require(
+        crf.mean_.shape == crf.scale_.shape == (crf.n_features_in_,)
+        and np.isfinite(crf.mean_).all()
+        and (crf.scale_ > 0).all(),
+        "its scaling does not fit its features",
+    )
+    if fitted["feature_names"]:
+        crf.feature_names_in_ = np.array(fitted["feature_names"], object)
+    crf._describe(fitted["feature_ridge"], fitted["selection"], fitted["form"])
+    return crf
 
 
 def _mode(model: Model) -> Array:

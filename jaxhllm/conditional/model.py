@@ -15,7 +15,11 @@ from jaxhllm.factors.tensors import TableFactors
 from jaxhllm.hierarchical.conditional import ConditionalLayout, ConditionalObjective
 from jaxhllm.hierarchical.controller import Optimum
 from jaxhllm.hierarchical.export import main_effects, to_factors, to_model
+from jaxhllm.model.archive import Archive, require
+from jaxhllm.model.codecs import encode, encode_variables, field_names
 from jaxhllm.model.model import Model
+from jaxhllm.model.report import Report
+from jaxhllm.model.storage import read_parts
 
 _CHUNK_ROWS = 128
 
@@ -44,11 +48,40 @@ class ConditionalModel(eqx.Module):
         term_slopes = tuple(
             np.stack([batch.tables for batch in batches]) for batches in zip(*factors[1:], strict=True)
         )  # pyright: ignore
-        model = to_model(optimum, factors=factors[0])
-        report = replace(
-            model.report, objective=model.report.objective + feature_ridge * float(np.sum(slopes**2))
-        )
-        return cls(Model(model.variables, model.factors, report), np.array(mains), term_slopes)
+        report = to_model(optimum, with_goodness=False).report
+        report = replace(report, objective=report.objective + feature_ridge * float(np.sum(slopes**2)))
+        return cls(Model(design.variables, factors[0], report), np.array(mains), term_slopes)
+
+    def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The sections and arrays of a file: those of the intercept as a `Model`, and the slopes."""
+        model = self.intercept
+        sections = {
+            "variables": encode_variables(model.variables),
+            "factors": [
+                {"kind": "tables" if isinstance(own, TableFactors) else "agreements"} for own in model.factors
+            ],
+            "report": encode(model.report, Report),
+            "term_slopes": len(self.term_slopes),
+        }
+        arrays = {f"term_slopes/{index}": slopes for index, slopes in enumerate(self.term_slopes)}
+        for index, batch in enumerate(model.factors):
+            arrays |= {f"factors/{index}/{name}": getattr(batch, name) for name in field_names(type(batch))}
+        return sections, arrays | {"main_slopes": self.main_slopes}
+
+    @classmethod
+    def read(cls, archive: Archive) -> Self:
+        sections, mains = dict(archive.sections), archive.array("main_slopes")
+        terms = tuple(archive.array(f"term_slopes/{index}") for index in range(sections.pop("term_slopes")))
+        model = Model(*read_parts(archive._replace(sections=sections)))
+        shapes = [model.factors[index].dense().tables.shape for index in range(len(terms))]  # pyright: ignore
+        for slopes, shape in zip(
+            (mains, *terms), ((len(model.variables), max(model.variables.sizes)), *shapes), strict=True
+        ):
+            require(
+                slopes.shape == (len(mains), *shape) and np.isfinite(slopes).all(),
+                "its slopes do not fit its labels",
+            )
+        return cls(model, mains, terms)
 
     def at(self, features: Float[AnyArray, " covariates"]) -> Model:
         def scaled(slopes: AnyArray) -> Any:

@@ -1,0 +1,12 @@
+from .crf import HierarchicalCRF as HierarchicalCRF
+from .structured.custom import StructuredSVM as StructuredSVM
+from .structured.graphs import ChainCRF as ChainCRF
+from .structured.graphs import ChainSVM as ChainSVM
+from .structured.graphs import GraphCRF as GraphCRF
+from .structured.graphs import GraphSVM as GraphSVM
+from .structured.multilabel import MultiLabelCRF as MultiLabelCRF
+from .structured.multilabel import MultiLabelSVM as MultiLabelSVM
+from .structured.traceable import chain_hinge as chain_hinge
+from .structured.traceable import chain_log_prob as chain_log_prob
+from .structured.traceable import chain_predict as chain_predict
+from .structured.traceable import graph_hinge as graph_hinge

@@ -1,0 +1,177 @@
+"""The structural SVM on any output space, from the user's own features and oracle."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Int
+from scipy import sparse
+from sklearn.utils.validation import check_is_fitted
+
+from jaxhllm.conditional.structured.base import MaxMargin, Method, SolverName
+from jaxhllm.conditional.structured.examples import as_list, read_counts, require_same_count
+from jaxhllm.conditional.structured.networks import Vector
+from jaxhllm.conditional.structured.tasks import PerExample
+
+# The most examples that a batched function is given at once.
+_BATCH = 256
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class StructuredSVM(MaxMargin):
+    """A structural SVM for inputs and outputs of any type. The score of `y` is `weights @ features(x, y)`.
+
+    `loss(truth, y)` is the margin asked for. `oracle(weights, x, truth)` returns the output with the highest
+    loss plus score, or the highest score if `truth` is None. With `batched`, each function takes lists of inputs
+    and outputs, and returns one result for each.
+
+    `complete(weights, x, truth)` makes it a latent SVM. Outputs then have a hidden part, which `y` guesses and
+    the loss ignores in the truth, and `complete` returns the truth with its best hidden part.
+
+    >>> def oracle(weights, x, truth):
+    ...     return max((-1, 1), key=lambda y: y * weights @ x + (truth is not None and y != truth))
+    >>> svm = StructuredSVM(features=lambda x, y: y * x, loss=lambda truth, y: y != truth, oracle=oracle, lam=0.1)
+    >>> svm.fit(np.array([[2.0, 1.0], [-1.0, 1.0]]), [1, -1]).predict(np.array([[-3.0, 0.0]]))
+    [-1]
+    """
+
+    features: Callable[..., Any] | None = None
+    loss: Callable[..., Any] | None = None
+    oracle: Callable[..., Any] | None = None
+    complete: Callable[..., Any] | None = None
+    batched: bool = False
+    solver: SolverName = "n_slack"
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        method, task = self._method(), self._task(X, y, sample_weight)
+        if task.losses(task.truths).any():
+            raise ValueError(
+                "loss(y, y) is not zero for every example. Pass a loss that is zero at the truth."
+            )
+        self._train(method, task, len(task.counts))
+        return self
+
+    def predict(self, X: Any) -> list[Any]:
+        check_is_fitted(self)
+        return self._each("oracle", (self.weights_,), as_list(X, "X"), None)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Minus the mean loss of the predictions."""
+        check_is_fitted(self)
+        task = self._task(X, y, sample_weight)
+        return -float(np.average(task.errors(self.weights_), weights=task.counts))
+
+    def _method(self) -> Method:
+        if self.solver == "factored_dual":
+            raise ValueError(
+                "solver='factored_dual' needs marginals, which an oracle does not give. Use 'n_slack', "
+                "'one_slack' or 'frank_wolfe'."
+            )
+        return self._hinge_method(latent=self.complete is not None)
+
+    def _task(self, X: Any, y: Any, sample_weight: Any) -> "_OracleTask":
+        inputs, truths = as_list(X, "X"), as_list(y, "y")
+        require_same_count(len(inputs), len(truths))
+        return _OracleTask(self, inputs, truths, read_counts(sample_weight, len(inputs)))
+
+    def _each(
+        self, name: str, shared: tuple[Vector, ...], firsts: list[Any], seconds: list[Any] | None
+    ) -> list[Any]:
+        """The results of one of the user's functions, for each example."""
+        function = getattr(self, name)
+        if not callable(function):
+            raise ValueError(
+                f"{name} must be a function, but is {function!r}. A saved file holds no code, so after loading "
+                f"one, call set_params({name}=...)."
+            )
+        # An oracle that changed the weights in place would corrupt the solver.
+        shared = tuple(weights.copy() for weights in shared)
+        if not self.batched:
+            return [
+                function(*shared, *own) for own in zip(firsts, seconds or [None] * len(firsts), strict=True)
+            ]
+        results = []
+        for batch in _batches(len(firsts)):
+            found: Any = function(*shared, firsts[batch], seconds and seconds[batch])
+            results += list(np.asarray(found) if isinstance(found, jax.Array) else found)
+        if len(results) != len(firsts):
+            raise ValueError(
+                f"With batched=True, {name} must return one result for each example that it is given."
+            )
+        return results
+
+
+@dataclass(frozen=True, eq=False)
+class _OracleTask:
+    svm: StructuredSVM
+    inputs: list[Any]
+    truths: list[Any]
+    counts: PerExample
+
+    @property
+    def size(self) -> int:
+        return self._true_features.shape[1]
+
+    @property
+    def power(self) -> float:
+        slopes, losses = self.planes(np.zeros(self.size))
+        return float((self.counts @ slopes**2).sum() / (2 * self.counts.dot(losses) or 1))
+
+    def take(self, examples: Int[np.ndarray, " chosen"]) -> Self:
+        inputs, truths = ([own[example] for example in examples] for own in (self.inputs, self.truths))
+        return replace(self, inputs=inputs, truths=truths, counts=self.counts[examples])
+
+    def planes(self, weights: Vector) -> tuple[sparse.csr_array, PerExample]:
+        rivals = self.svm._each("oracle", (weights,), self.inputs, self.truths)
+        features = self._features(rivals)
+        if features.shape != self._true_features.shape:
+            raise ValueError(_UNEQUAL_FEATURES)
+        return self._true_features - features, self.losses(rivals)
+
+    def mean_plane(self, weights: Vector) -> tuple[Vector, float]:
+        (slopes, losses), shares = self.planes(weights), self.counts / self.counts.sum()
+        return shares @ slopes, float(shares @ losses)
+
+    def errors(self, weights: Vector) -> PerExample:
+        return self.losses(self.svm._each("oracle", (weights,), self.inputs, None))
+
+    def completed(self, weights: Vector) -> Self:
+        return replace(self, truths=self.svm._each("complete", (weights,), self.inputs, self.truths))
+
+    def losses(self, outputs: list[Any]) -> PerExample:
+        losses = np.asarray(self.svm._each("loss", (), self.truths, outputs), float)
+        if losses.ndim != 1 or not (np.isfinite(losses) & (losses >= 0)).all():
+            raise ValueError("loss must return one finite number that is not negative.")
+        return losses
+
+    @cached_property
+    def _true_features(self) -> Any:
+        return self._features(self.truths)
+
+    def _features(self, outputs: list[Any]) -> Any:
+        batches = [
+            self.svm._each("features", (), self.inputs[own], outputs[own]) for own in _batches(len(outputs))
+        ]
+        try:
+            matrix: Any = sparse.vstack(list(map(_as_rows, batches)), "csr", float)
+        except ValueError as error:
+            raise ValueError(_UNEQUAL_FEATURES) from error
+        if not np.isfinite(matrix.data).all():
+            raise ValueError("features returned NaN or infinity. Check the inputs for gaps.")
+        return matrix
+
+
+_UNEQUAL_FEATURES = "features must return the same number of values for every input and output."
+
+
+def _as_rows(vectors: Sequence[Any]) -> sparse.csr_array:
+    if sparse.issparse(vectors[0]):
+        return sparse.csr_array(sparse.vstack([vector.reshape(1, -1) for vector in vectors]))
+    return sparse.csr_array(np.asarray(vectors, float).reshape(len(vectors), -1))
+
+
+def _batches(count: int) -> Iterator[slice]:
+    return (slice(first, first + _BATCH) for first in range(0, count, _BATCH))

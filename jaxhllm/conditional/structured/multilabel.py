@@ -1,0 +1,139 @@
+"""Estimators for several labels of one row of features, with given terms between the labels."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from jaxhllm.conditional.crf import HierarchicalCRF
+from jaxhllm.conditional.label_tables import as_labels, as_row, form_of, in_form
+from jaxhllm.conditional.structured.cliques import find_plan
+from jaxhllm.conditional.structured.coding import Coding
+from jaxhllm.conditional.structured.examples import Examples, require_same_count, stack_features
+from jaxhllm.conditional.structured.network_estimators import NetworkCRF, NetworkEstimator, NetworkSVM
+from jaxhllm.conditional.structured.networks import Networks, States
+from jaxhllm.data.variables import Variables
+from jaxhllm.model.answers import decode
+
+# Learned terms are dropped, weakest first, until one row's inference takes at most this many cells.
+_LEARNED_CELLS = 2**13
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class _Labels(NetworkEstimator):
+    terms: Sequence[Sequence[Hashable]] | Literal["learn", "pairs"] = "learn"
+
+    @property
+    def terms_(self) -> list[Hashable]:
+        return [name for name, _ in self._fitted.kinds]
+
+    def _read(self, X: Any, coding: Coding | None) -> Examples:
+        examples = stack_features([X], coding.names if coding else None)
+        examples = examples._replace(rows=np.ones(examples.features.shape[0], int))
+        return (
+            _with_terms(examples, coding.labels, [places for _, places in coding.kinds])
+            if coding
+            else examples
+        )
+
+    def _read_labels(self, y: Any, examples: Examples) -> pd.DataFrame:
+        frame = as_labels(y)
+        require_same_count(len(examples.rows), len(frame))
+        if len(gaps := np.argwhere(frame.isna())):
+            row, column = gaps[0]
+            raise ValueError(
+                f"Label {frame.columns[column]!r} of row {row} is missing. Fill it in, or drop the row."
+            )
+        return frame
+
+    def _layout(
+        self, examples: Examples, labels: Variables, y: Any, counts: np.ndarray
+    ) -> tuple[Examples, dict[str, Any]]:
+        if not isinstance(self.terms, str):
+            terms = [_positions(term, labels) for term in self.terms]
+        elif self.terms == "pairs":
+            terms = list(combinations(range(len(labels)), 2))
+        elif self.terms == "learn":
+            terms = self._learned_terms(examples.features, y, counts, labels)
+        else:
+            raise ValueError(
+                f"terms={self.terms!r} is not known. Use 'learn', 'pairs' or a list of tuples of labels."
+            )
+        # A constant label adds nothing to a term.
+        varying = (tuple(place for place in term if labels.sizes[place] > 1) for term in terms)
+        terms = [term for term in dict.fromkeys(varying) if len(term) > 1]
+        kinds = tuple((labels.named(term), term) for term in terms)
+        layout = {"kinds": kinds, "indicators": int(self.intercept), "form": form_of(y)}
+        return _with_terms(examples, labels, terms), layout
+
+    def _learned_terms(
+        self, features: Any, y: Any, counts: np.ndarray, labels: Variables
+    ) -> list[tuple[int, ...]]:
+        dense = features.toarray() if sparse.issparse(features) else features
+        crf = HierarchicalCRF(folds=self.folds, seed=self.seed or 0).fit(dense, y, counts)
+        strengths = crf.model_.intercept.strengths
+        terms = [
+            _positions(term, labels) for term in sorted(strengths, key=strengths.__getitem__, reverse=True)
+        ]
+        while terms and find_plan(labels.sizes, [np.array([term]) for term in terms], _LEARNED_CELLS) is None:
+            terms = terms[: len(terms) * 9 // 10]
+        return sorted(terms, key=lambda term: (len(term), term))
+
+    def _as_labels(self, codes: States, networks: Networks, X: Any) -> Any:
+        return in_form(decode(self._coding.labels, self._by_example(codes, networks)), self._coding.form, X)
+
+    def _by_example(self, values: np.ndarray, networks: Networks) -> Any:
+        return values.reshape(len(networks.rows), -1, *values.shape[1:])
+
+    def _for_each_label(self, values: list[Any]) -> Any:
+        return values[0] if self._coding.form == "vector" else values
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class MultiLabelSVM(_Labels, NetworkSVM):
+    """Predict several labels at once, with a table for each of `terms`, trained for a margin.
+
+    `terms` is a list of tuples of labels, such as a `HierarchicalCRF`'s `terms_`. "learn" fits one to find them,
+    and "pairs" links every two labels. With a single label this is the multiclass SVM of Crammer and Singer.
+
+    >>> X, Y = [[1.0], [2.0], [-1.0], [-2.0]], [[1, 0], [1, 0], [0, 1], [0, 1]]
+    >>> MultiLabelSVM(terms=[(0, 1)], lam=0.1).fit(X, Y).predict([[3.0]]).tolist()
+    [[1, 0]]
+    """
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class MultiLabelCRF(_Labels, NetworkCRF):
+    """The model of `MultiLabelSVM`, trained by likelihood, with a ridge on all its weights.
+
+    >>> X, Y = [[1.0], [2.0], [-1.0], [-2.0]], [[1, 0], [1, 0], [0, 1], [0, 1]]
+    >>> MultiLabelCRF(terms="pairs", lam=0.1).fit(X, Y).predict_proba([[0.0]])[0].round(2).tolist()
+    [[0.5, 0.5]]
+    """
+
+    def _as_marginals(self, marginals: np.ndarray, networks: Networks) -> Any:
+        each = self._by_example(marginals, networks)
+        return self._for_each_label(
+            [each[:, label, :size] for label, size in enumerate(self._coding.labels.sizes)]
+        )
+
+    def _alone(self, x: Any) -> Any:
+        return as_row(x)
+
+    def _nodes(self, count: int) -> Variables:
+        return self._coding.labels
+
+
+def _positions(term: Any, labels: Variables) -> tuple[int, ...]:
+    if not isinstance(term, tuple | list | np.ndarray) or len(set(term)) != len(term):
+        raise ValueError(f"{term!r} is not a term. Pass terms as a list of tuples of distinct labels.")
+    return tuple(sorted(map(labels.position, term)))
+
+
+def _with_terms(examples: Examples, labels: Variables, terms: Sequence[tuple[int, ...]]) -> Examples:
+    firsts = len(labels) * np.arange(len(examples.rows))[:, None]
+    return examples._replace(factors={labels.named(term): firsts + term for term in terms})
