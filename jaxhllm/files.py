@@ -8,6 +8,7 @@ from jaxhllm.model.archive import Archive, FilePath, read_archive, require_known
 # For each kind of file, the function that restores it from an Archive. Only the one needed is imported.
 _RESTORERS = {
     "Model": "jaxhllm.model.model:restore",
+    "GaussianTree": "jaxhllm.latent.gaussian:restore",
     "Topology": "jaxhllm.model.topology:restore",
     "HierarchicalCRF": "jaxhllm.conditional.crf:restore",
     **dict.fromkeys(

@@ -4,7 +4,8 @@ They need matplotlib, which is imported only when one is called.
 """
 
 from jaxhllm.plots.charts import frequencies, path, selection
+from jaxhllm.plots.dendrogram import tree
 from jaxhllm.plots.heatmap import term
 from jaxhllm.plots.network import graph
 
-__all__ = ["frequencies", "graph", "path", "selection", "term"]
+__all__ = ["frequencies", "graph", "path", "selection", "term", "tree"]

@@ -3,15 +3,17 @@
 import textwrap
 from collections.abc import Hashable, Iterable
 from itertools import combinations
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxhllm.data.variables import Variables
 from jaxhllm.factors.terms import Term
 from jaxhllm.model.model import Model
 from jaxhllm.plots import canvas
 from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, GREY, order_colour
+from jaxhllm.plots.dendrogram import topology_of
 from jaxhllm.plots.placement import RING_NODES, Points, arrange, route, separate
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ Strengths = dict[Term, float]
 
 
 def graph(
-    model: Model,
+    model: Any,
     *,
     columns: Iterable[Hashable] | None = None,
     max_pairs: int = 250,
@@ -47,11 +49,10 @@ def graph(
     >>> "vote" in [text.get_text() for text in ax.texts]
     True
     """
-    variables = model.nodes
+    variables, observed, strengths = _parts(model)
     chosen = set(range(len(variables)) if columns is None else map(variables.position, columns))
     if not chosen or min(max_pairs, max_higher) < 0:
         raise ValueError("There is nothing to draw. Name at least one column, and give limits of 0 or more.")
-    strengths = {tuple(map(variables.position, term)): value for term, value in model.strengths.items()}
     strengths = {term: value for term, value in strengths.items() if chosen.issuperset(term)}
     shown, notes = _strongest(strengths, max_pairs, max_higher)
     joined = sorted({variable for term in shown for variable in term})
@@ -83,11 +84,21 @@ def graph(
     ax.set(xlim=(0, width), ylim=(-_KEY_HEIGHT, height - _KEY_HEIGHT))
     ax.set_axis_off()
     _draw_terms(ax, shown, points, boxes, scale)
-    hidden = [variable >= len(model.variables) for variable in nodes]
+    hidden = [variable >= observed for variable in nodes]
     for node, text in enumerate(texts):
         _draw_column(ax, text, points[node], node < len(joined), hidden[node], scale)
     _draw_key(ax, shown, notes, scale)
     return ax
+
+
+def _parts(model: Any) -> tuple[Variables, int, Strengths]:
+    """The nodes, how many of them are columns, and the terms. An edge of length `d` has the strength `exp(-d)`."""
+    if isinstance(model, Model):
+        strengths = {tuple(map(model.nodes.position, term)): value for term, value in model.strengths.items()}
+        return model.nodes, len(model.variables), strengths
+    shape = topology_of(model)
+    strengths = dict(zip(map(tuple, shape.pairs.tolist()), np.exp(-shape.lengths).tolist(), strict=True))
+    return Variables(shape.names, ()), shape.observed, strengths
 
 
 def _strongest(strengths: Strengths, max_pairs: int, max_higher: int) -> tuple[Strengths, list[str]]:

@@ -1,0 +1,12 @@
+from .delays import from_delays as from_delays
+from .gaussian import GaussianTree as GaussianTree
+from .loopy import loopy_graph as loopy_graph
+from .matrices import Topology as Topology
+from .matrices import from_distances as from_distances
+from .mixtures import classes as classes
+from .mixtures import component_models as component_models
+from .mixtures import mixture as mixture
+from .scoring import scores as scores
+from .trees import distances as distances
+from .trees import gaussian_tree as gaussian_tree
+from .trees import tree as tree

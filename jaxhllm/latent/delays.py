@@ -1,0 +1,234 @@
+"""A network's routers and links, from the delays between a few participants.
+
+The delays of links are independent, so the variance of an end-to-end delay is the length of a path
+(Anandkumar, Hassidim and Kelner, 2011). Short quartets are merged into the graph one at a time.
+"""
+
+from collections.abc import Hashable, Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jaxhllm.data.variables import Variables, listed, plain, sorted_labels
+from jaxhllm.hierarchical.options import check_number
+from jaxhllm.latent.gaussian import as_numbers, pick
+from jaxhllm.latent.grouping import Skeleton
+from jaxhllm.latent.information import Square
+from jaxhllm.latent.matrices import as_matrix_frame, read_matrix
+from jaxhllm.model.topology import Topology, shortest_paths
+
+MAX_PARTICIPANTS = 300
+_COLUMNS = Variables(("source", "target", "delay"), ())
+# In standard errors: how far off a path may be, and how long a link must be.
+_MISFIT, _SHORTEST = 4.5, 3.5
+# Of the longest path.
+_ROUNDING = 1e-9
+_FEWEST_PROBES = 5
+
+
+class _Point(NamedTuple):
+    """A place on the link from `near` to `far`, which is `offset` from `near` and `reach` from a participant."""
+
+    near: int
+    far: int
+    offset: float
+    reach: float
+    distances: Float[np.ndarray, " participants"]
+
+
+def from_delays(delays: Any, *, samples: float | None = None) -> Topology:
+    """The graph of participants and hidden routers in which each pair's shortest path has its delay's variance.
+
+    `delays` is a table with a row for each probe and the columns "source", "target" and "delay". Or it is a
+    square matrix of variances, each from so many `samples`, and exact without. Pairs may be unmeasured.
+
+    >>> variances = [[0, 2, 4, 4], [2, 0, 4, 4], [4, 4, 0, 2], [4, 4, 2, 0]]
+    >>> from_delays(variances).edges
+    {(0, 'h1'): 1.0, (1, 'h1'): 1.0, (2, 'h2'): 1.0, (3, 'h2'): 1.0, ('h1', 'h2'): 2.0}
+    """
+    frame = as_matrix_frame(delays)
+    if None not in _COLUMNS.places_in(frame.columns):
+        names, variances, errors = _summarise(frame)
+    elif frame.shape[1] == len(frame):
+        names, variances = read_matrix(frame)
+        share = 0.0 if samples is None else np.sqrt(2 / check_number("samples", samples, positive=True))
+        errors = share * variances
+    else:
+        raise ValueError(
+            f"The table has the columns {listed(frame.columns)}. Pass one with 'source', 'target' and 'delay', "
+            "or a square matrix of variances."
+        )
+    if len(names) > MAX_PARTICIPANTS:
+        raise ValueError(
+            f"There are {len(names)} participants, and the limit is {MAX_PARTICIPANTS}. Use fewer."
+        )
+    variances = np.where(np.isfinite(variances), variances, np.nan)
+    return _Merger(variances, errors).merge().topology(names)
+
+
+def _summarise(frame: pd.DataFrame) -> tuple[tuple[Hashable, ...], Square, Square]:
+    """Each pair's variance and its standard error. The two directions may differ in their mean."""
+    probes = pick(frame, _COLUMNS.names).dropna()
+    names = pd.Index(
+        sorted_labels(map(plain, pd.unique(probes.iloc[:, :2].to_numpy().ravel()))), tupleize_cols=False
+    )
+    size, delays = len(names), as_numbers(probes.iloc[:, 2:])[:, 0]
+    if not 2 <= size <= MAX_PARTICIPANTS:
+        raise ValueError(f"The probes have {size} participants. Pass from 2 to {MAX_PARTICIPANTS}.")
+    sources, targets = (names.get_indexer(pd.Index(probes.iloc[:, end])) for end in (0, 1))
+    routes = sources * size + targets
+    counts = np.bincount(routes, minlength=size**2)
+    squares = (delays - (np.bincount(routes, delays, size**2) / np.maximum(counts, 1))[routes]) ** 2
+    freedom, second, fourth = (
+        values.reshape(size, size) + values.reshape(size, size).T
+        for values in (np.maximum(counts - 1, 0), *(np.bincount(routes, squares**n, size**2) for n in (1, 2)))
+    )
+    freedom = np.where(freedom >= _FEWEST_PROBES - 1, freedom, np.nan)
+    variances = second / freedom
+    np.fill_diagonal(variances, 0)
+    if (lone := np.isfinite(variances).sum(axis=1) < 2).any():
+        raise ValueError(
+            f"No route of {listed(names[lone])} has {_FEWEST_PROBES} probes, so it has no variance. "
+            "Give one row for each probe, not their mean."
+        )
+    return (
+        tuple(names),
+        variances,
+        np.sqrt(np.maximum(fourth / freedom - variances**2, variances**2) / freedom),
+    )
+
+
+class _Merger:
+    def __init__(self, measured: Square, errors: Square) -> None:
+        self.measured, self.count = measured, len(measured)
+        self.rounding = _ROUNDING * (np.nanmax(measured) or 1)
+        self.errors = np.fmax(errors, self.rounding)
+        self.noisy = bool((self.errors > self.rounding).any())
+        self.graph, self.placed = Skeleton(self.count), np.zeros(self.count, bool)
+        self._route()
+
+    def merge(self) -> Skeleton:
+        """Take the shortest pair that the graph does not explain, and link two points on the way between them."""
+        untried = np.isfinite(self.measured) & ~np.eye(self.count, dtype=bool)
+        while (wanting := untried & (self._residuals(self.paths) > _MISFIT)).any():
+            near = wanting & self.placed[:, None]
+            lengths = np.where(near if near.any() else wanting, self.measured, np.inf)
+            a, b = map(int, np.unravel_index(np.round(lengths / self.rounding).argmin(), lengths.shape))
+            untried[a, b] = untried[b, a] = False
+            self.placed[[a, b]] = True
+            self._link(a, b)
+            self._tidy()
+        self._prune()
+        return self.graph
+
+    @property
+    def paths(self) -> Square:
+        return self.reach[:, : self.count]
+
+    def _route(self) -> None:
+        edges = np.array(self.graph.edges).reshape(-1, 3)
+        self.reach, self.before = shortest_paths(
+            edges[:, :2], edges[:, 2], self.graph.unused, np.arange(self.count), routes=True
+        )
+
+    def _residuals(self, paths: Square) -> Square:
+        return np.nan_to_num((paths - self.measured) / self.errors, nan=0.0)
+
+    def _cost(self, paths: Square) -> float:
+        """A path that is too long may yet be shortened by a link, but one that is too short is a conflict."""
+        return round(float((np.minimum(self._residuals(paths), _MISFIT) ** 2).sum()), 3)
+
+    def _link(self, a: int, b: int) -> None:
+        """Each witness of `a` and each of `b` make a quartet, whose middle edge is a candidate."""
+
+        def merit(ends: tuple[_Point, _Point]) -> tuple[float, float]:
+            length = max(self.measured[a, b] - ends[0].reach - ends[1].reach, 0)
+            through = ends[0].distances[:, None] + length + ends[1].distances
+            return self._cost(np.minimum(self.paths, np.minimum(through, through.T))), length
+
+        ends = min(product(self._branchings(a, b), self._branchings(b, a)), key=merit)
+        if {ends[0].near, ends[0].far} == {ends[1].near, ends[1].far}:
+            # No path is shorter for a link beside another.
+            return
+        length = merit(ends)[1]
+        self.graph.link(self._node_at(ends[0]), self._node_at(ends[1]), float(length))
+
+    def _branchings(self, a: int, b: int) -> list[_Point]:
+        """Where the way from `a` to `b` leaves the way to each other participant."""
+        points = {(a, a, 0): _Point(a, a, 0.0, 0.0, self.reach[:, a])}
+        shared = (self.measured[a, b] + self.measured[a] - self.measured[b]) / 2
+        for witness in np.flatnonzero(
+            np.isfinite(self.paths[a] + shared) & (shared > self.rounding)
+        ).tolist():
+            if witness not in (a, b):
+                reach, far = min(shared[witness], self.paths[a, witness]), witness
+                while (near := int(self.before[a, far])) != a and self.reach[a, near] >= reach:
+                    far = near
+                offset, length = reach - self.reach[a, near], self.graph.near[near][far]
+                distances = np.minimum(self.reach[:, near] + offset, self.reach[:, far] + length - offset)
+                key = near, far, round(offset / self.errors[a, b])
+                points.setdefault(key, _Point(near, far, float(offset), float(reach), distances))
+        return list(points.values())
+
+    def _node_at(self, point: _Point) -> int:
+        if point.near == point.far:
+            return point.near
+        new, length = self.graph.unused, self.graph.near[point.near][point.far]
+        self.graph.unlink(point.near, point.far)
+        self.graph.link(point.near, new, point.offset)
+        self.graph.link(new, point.far, max(length - point.offset, 0.0))
+        return new
+
+    def _tidy(self) -> None:
+        """Fit the lengths to all paths by weighted least squares, and contract links that are mere noise."""
+        while True:
+            self.graph.contract(dict.fromkeys(self.graph.near, _MISFIT * self.rounding))
+            self._route()
+            if not self.noisy or not (edges := self.graph.edges):
+                return
+            explained = np.triu(np.isfinite(self.measured) & (self._residuals(self.paths) < 2 * _MISFIT), 1)
+            design = self._incidence(explained) / self.errors[explained][:, None]
+            lengths = np.array([length for *_, length in edges])
+            covariance = np.linalg.pinv(design.T @ design, hermitian=True)
+            gaps = (self.measured / self.errors)[explained] - design @ lengths
+            lengths = np.maximum(lengths + covariance @ (design.T @ gaps), 0)
+            scores = lengths / np.sqrt(np.maximum(np.diag(covariance), self.rounding**2))
+            scores[[b < self.count for _, b, _ in edges]] = np.inf
+            if noise := scores.min() < _SHORTEST:
+                lengths[scores.argmin()] = 0
+            for (a, b, _), length in zip(edges, lengths.tolist(), strict=True):
+                self.graph.near[a][b] = self.graph.near[b][a] = length
+            if not noise:
+                return self._route()
+
+    def _incidence(
+        self, chosen: Bool[np.ndarray, "participants participants"]
+    ) -> Float[np.ndarray, "pairs links"]:
+        numbers = np.zeros((self.graph.unused,) * 2, int)
+        for number, (a, b, _) in enumerate(edges := self.graph.edges):
+            numbers[a, b] = numbers[b, a] = number
+        design = np.zeros((chosen.sum(), len(edges)))
+        for rows, near, far in self._hops(*np.nonzero(chosen)):
+            design[rows, numbers[near, far]] = 1
+        return design
+
+    def _hops(self, sources: Int[np.ndarray, " pairs"], nodes: Int[np.ndarray, " pairs"]) -> Iterator[Any]:
+        rows = np.arange(len(sources))
+        while len(rows):
+            yield rows, (before := self.before[sources[rows], nodes]), nodes
+            rows, nodes = rows[before != sources[rows]], before[before != sources[rows]]
+
+    def _prune(self) -> None:
+        """Drop the links that later ones have made needless, longest first."""
+        for a, b, length in sorted(self.graph.edges, key=lambda edge: -edge[2]):
+            cost = self._cost(self.paths)
+            self.graph.unlink(a, b)
+            self._route()
+            parted = (np.isfinite(self.reach[:, a]) != np.isfinite(self.reach[:, b])).any()
+            if parted or self._cost(self.paths) > cost + self.noisy * _MISFIT**2:
+                self.graph.link(a, b, length)
+                self._route()
+        self._tidy()

@@ -1,0 +1,238 @@
+"""The fitted latent tree of continuous columns."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxhllm.data.table import TableLike, as_frame
+from jaxhllm.data.variables import Variables, listed
+from jaxhllm.graphs.pairs import chunks
+from jaxhllm.hierarchical.options import check_count
+from jaxhllm.latent.propagation import Conditioned, Forest, PerNode
+from jaxhllm.model import topology
+from jaxhllm.model.answers import like_rows
+from jaxhllm.model.archive import Archive, FilePath, require, write_archive
+from jaxhllm.model.codecs import decode, encode
+from jaxhllm.model.queries import Columns, Given, positions
+from jaxhllm.model.report import Report
+from jaxhllm.model.topology import Topology
+
+Numbers = Float[np.ndarray, "rows columns"]
+
+_ARRAYS = ("correlations", "means", "scales")
+
+
+class Normal(NamedTuple):
+    mean: pd.Series
+    covariance: pd.DataFrame
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GaussianTree:
+    """A normal distribution that is Markov on a forest. Hidden nodes have mean 0 and variance 1.
+
+    Every query is exact, and missing cells are integrated out.
+
+    >>> import jaxhllm as hllm
+    >>> rng = np.random.default_rng(0)
+    >>> model = hllm.latent.gaussian_tree(rng.normal(size=(500, 1)) + rng.normal(size=(500, 4)))
+    >>> model.terms
+    [(0, 'h1'), (1, 'h1'), (2, 'h1'), (3, 'h1')]
+    >>> model.marginal(0, given={1: 2.0}).mean.round().tolist()
+    [1.0]
+    """
+
+    shape: Topology
+    correlations: Float[np.ndarray, " edges"]
+    """In the order of `terms`."""
+    means: Float[np.ndarray, " columns"]
+    scales: Float[np.ndarray, " columns"]
+    """Standard deviations. A constant column has zero."""
+    report: Report
+
+    @property
+    def columns(self) -> list[Hashable]:
+        return list(self.shape.names[: self.shape.observed])
+
+    @property
+    def hidden(self) -> list[Hashable]:
+        return self.shape.hidden
+
+    @property
+    def terms(self) -> list[tuple[Hashable, Hashable]]:
+        """The edges."""
+        return list(self.shape.edges)
+
+    def log_prob(self, rows: TableLike) -> Any:
+        """The log-density of each row's observed cells, in nats. A DataFrame gives a Series."""
+        frame = as_frame(rows)
+        values, varying = self._read(frame), self.scales > 0
+        logs = np.concatenate([given.log_densities for given in self._conditioned(values)])
+        logs -= ~np.isnan(values[:, varying]) @ np.log(self.scales[varying])
+        logs[(np.abs(values - self.means)[:, ~varying] > 0).any(axis=1)] = -np.inf
+        return like_rows(pd.Series(logs, frame.index, name="log_prob"), rows)
+
+    def marginal(self, columns: Columns, given: Given = None) -> Normal:
+        """The joint distribution of some columns or hidden nodes."""
+        keep, (conditioned,) = positions(self._nodes, columns), self._conditioned(self._evidence(given))
+        means = self._in_units(self._forest.moments(conditioned)[0])[0, keep]
+        loadings = self._forest.descend(conditioned.slopes, np.diag(np.sqrt(conditioned.noise[:, 0])))
+        loadings = loadings[keep] * self._units[1][keep, None]
+        index = pd.Index(self._nodes.named(keep), tupleize_cols=False)
+        return Normal(pd.Series(means, index, name="mean"), pd.DataFrame(loadings @ loadings.T, index, index))
+
+    def sample(
+        self, count: int, *, given: Given = None, hidden: bool = False, seed: int | None = 0
+    ) -> pd.DataFrame:
+        """Draw rows. With `hidden`, they have the hidden nodes too."""
+        check_count("count", count, 0)
+        evidence = self._evidence(given)
+        (conditioned,) = self._conditioned(evidence)
+        drawn = self._in_units(self._forest.draw(conditioned, np.random.default_rng(seed), count))
+        names = pd.Index(self.shape.names if hidden else self.columns, tupleize_cols=False)
+        return pd.DataFrame(np.where(np.isnan(evidence), drawn, evidence)[:, : len(names)], columns=names)
+
+    def posterior(self, rows: TableLike) -> pd.DataFrame:
+        """Each hidden node's normal distribution given each row: columns (name, "mean") and (name, "sd")."""
+        frame, parts = as_frame(rows), []
+        for given in self._conditioned(self._read(frame)):
+            means, variances = (part[self.shape.observed :].T for part in self._forest.moments(given))
+            both = np.stack(np.broadcast_arrays(means, np.sqrt(variances)), axis=2)
+            parts.append(both.reshape(len(means), 2 * len(self.hidden)))
+        index = pd.MultiIndex.from_product([self.hidden, ["mean", "sd"]], names=["hidden", "moment"])
+        return pd.DataFrame(np.concatenate(parts), frame.index, index)
+
+    def impute(self, rows: TableLike, *, draw: bool = False, seed: int | None = 0) -> Any:
+        """A copy of the rows with their missing cells filled by their conditional means, or by a draw."""
+        filled = as_frame(rows).copy()
+        values = self._read(filled)
+        guesses = self._completed(values, np.random.default_rng(seed) if draw else None)
+        for column, name in enumerate(pick(filled, self.columns)):
+            if (gaps := np.isnan(values[:, column])).any():
+                filled[name] = np.where(gaps, guesses[:, column], values[:, column])
+        return like_rows(filled, rows)
+
+    def predict(self, rows: TableLike, column: Hashable) -> Any:
+        """The mean of `column` given each row's other observed cells. Its own values are ignored."""
+        target, frame = self._nodes.position(column), as_frame(rows).copy(deep=False)
+        frame[self._nodes.names[target]] = np.nan
+        return like_rows(pd.Series(self._completed(self._read(frame), None)[:, target], frame.index), rows)
+
+    def topology(self) -> Topology:
+        """The tree, with the information distance `-log |correlation|` as each edge's length."""
+        return self.shape
+
+    def to_newick(self) -> str:
+        return self.shape.to_newick()
+
+    def to_networkx(self) -> Any:
+        """Nodes have a `kind`, "column" or "hidden". Edges have a `length` and a `correlation`."""
+        graph = self.shape.to_networkx()
+        for ends, correlation in zip(self.terms, self.correlations.tolist(), strict=True):
+            graph.edges[ends]["correlation"] = correlation
+        return graph
+
+    def save(self, file: FilePath) -> None:
+        """Write the model to a file that `load` opens. An existing file survives a failed write."""
+        sections, arrays = self.shape.parts()
+        arrays |= {name: getattr(self, name) for name in _ARRAYS}
+        write_archive(file, "GaussianTree", sections | {"report": encode(self.report, Report)}, arrays)
+
+    def __repr__(self) -> str:
+        return (
+            f"Gaussian latent tree of {len(self.columns)} columns and {len(self.hidden)} hidden nodes\n"
+            f"log-likelihood {self.report.log_likelihood:.1f}, BIC {self.report.bic:.1f}"
+        )
+
+    @cached_property
+    def _forest(self) -> Forest:
+        return Forest(self.shape)
+
+    @cached_property
+    def _nodes(self) -> Variables:
+        return Variables(self.shape.names, ())
+
+    @cached_property
+    def _units(self) -> tuple[Float[np.ndarray, " nodes"], Float[np.ndarray, " nodes"]]:
+        hidden = np.zeros(len(self.hidden))
+        return np.append(self.means, hidden), np.append(self.scales, hidden + 1)
+
+    def _in_units(self, standard: PerNode) -> Float[np.ndarray, "rows nodes"]:
+        return self._units[0] + standard.T * self._units[1]
+
+    def _read(self, frame: pd.DataFrame) -> Numbers:
+        return as_numbers(pick(frame, self.columns))
+
+    def _evidence(self, given: Given) -> Float[np.ndarray, "1 nodes"]:
+        if given is not None and not isinstance(given, Mapping | pd.Series):
+            raise ValueError(f"given={given!r} has no values. Pass a dict such as {{'height': 1.8}}.")
+        values, frame = (
+            np.full((1, len(self._nodes)), np.nan),
+            pd.DataFrame([{} if given is None else dict(given)]),
+        )
+        values[:, positions(self._nodes, list(frame))] = as_numbers(frame)
+        return values
+
+    def _conditioned(self, values: Numbers) -> Iterator[Conditioned]:
+        """For a chunk of the rows at a time. They may have hidden nodes after their columns."""
+        means, scales = (part[: values.shape[1]] for part in self._units)
+        for rows in chunks(max(len(values), 1), len(self._nodes)):
+            standard = (values[rows] - means) / np.where(scales > 0, scales, np.nan)
+            yield self._forest.condition(self.correlations, *by_node(standard, len(self._nodes)))
+
+    def _completed(self, values: Numbers, rng: np.random.Generator | None) -> Float[np.ndarray, "rows nodes"]:
+        parts = [
+            self._forest.draw(given, rng, len(given.log_densities)) if rng else self._forest.moments(given)[0]
+            for given in self._conditioned(values)
+        ]
+        return self._in_units(np.hstack(parts))
+
+
+def by_node(values: Numbers, nodes: int) -> tuple[PerNode, np.ndarray]:
+    """The values and where they are known, as `Forest.condition` takes them."""
+    padding, known = [(0, nodes - values.shape[1]), (0, 0)], ~np.isnan(values.T)
+    known = known[:, :1] if (known == known[:, :1]).all() else known
+    return np.pad(np.where(known, values.T, 0.0), padding), np.pad(known, padding)
+
+
+def pick(frame: pd.DataFrame, names: Sequence[Hashable]) -> pd.DataFrame:
+    places = Variables(tuple(names), ()).places_in(frame.columns)
+    if absent := [name for name, place in zip(names, places, strict=True) if place is None]:
+        raise ValueError(f"The rows lack the column(s) {listed(absent)}. Use the names that the fit had.")
+    return frame.iloc[:, np.array(places)]
+
+
+def as_numbers(frame: pd.DataFrame) -> Numbers:
+    """The cells as floats, with NaN where they are missing."""
+    values = np.empty(frame.shape[::-1])
+    for place, (name, column) in enumerate(frame.items()):
+        numbers = (
+            column if column.dtype.kind in "biuf" else pd.to_numeric(column.astype(object), errors="coerce")
+        )
+        values[place] = numbers.to_numpy(float, na_value=np.nan)
+        if (others := ~np.isfinite(values[place]) & column.notna().to_numpy()).any():
+            raise ValueError(
+                f"Column {name!r} holds {listed(column[others].unique().tolist(), 3)}, but a Gaussian tree needs "
+                "finite numbers. Drop the column, or leave those cells empty."
+            )
+    return values.T
+
+
+def restore(archive: Archive) -> GaussianTree:
+    shape, report = topology.restore(archive, ["report"]), decode(archive.sections["report"], Report)
+    correlations, means, scales = map(archive.array, _ARRAYS)
+    require(isinstance(report, Report), "it has no report")
+    require(
+        not shape.cycles
+        and correlations.shape == shape.lengths.shape
+        and means.shape == scales.shape == (shape.observed,)
+        and (np.abs(correlations) < 1).all()
+        and (np.isfinite(means + scales) & (scales >= 0)).all(),
+        "its parameters do not fit its tree",
+    )
+    return GaussianTree(shape, correlations, means, scales, report)

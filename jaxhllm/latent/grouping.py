@@ -1,0 +1,182 @@
+"""From distances to a graph with hidden nodes: Chow-Liu grouping, its local form, and contraction."""
+
+import heapq
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations
+from math import log, sinh, sqrt
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxhllm.graphs.spanning import minimum_spanning_forest
+from jaxhllm.latent.information import Distances, Square
+from jaxhllm.latent.joining import Edge, Vector, neighbour_joining, recursive_grouping
+from jaxhllm.model.nodes import fresh_names
+from jaxhllm.model.topology import Topology, shortest_paths
+
+Method = Literal["clnj", "clrg", "nj", "rg"]
+
+# By default an edge is kept if its correlation is under 0.9, or its length over so many standard errors.
+_LONG_ENOUGH, _ERRORS = -log(0.9), 5.0
+# Among exact distances, this share of the longest is rounding error.
+_ROUNDING = 1e-9
+_RADIUS_QUANTILES, _RADIUS_MULTIPLES = (0.7, 0.85, 0.95), (1.05, 1.25, 1.6, 2.2, 3)
+
+
+class Skeleton:
+    """A graph that is being built. The observed nodes have the lowest numbers."""
+
+    def __init__(self, observed: int, edges: Iterable[Edge] = ()) -> None:
+        self.observed = observed
+        self.near: dict[int, dict[int, float]] = {node: {} for node in range(observed)}
+        self.unused = observed
+        for edge in edges:
+            self.link(*edge)
+
+    @property
+    def edges(self) -> list[Edge]:
+        return [(a, b, length) for a, near in self.near.items() for b, length in near.items() if a < b]
+
+    def link(self, a: int, b: int, length: float) -> None:
+        length = min(length, self.near.setdefault(a, {}).get(b, np.inf))
+        self.near[a][b] = self.near.setdefault(b, {})[a] = length
+        self.unused = max(self.unused, a + 1, b + 1)
+
+    def unlink(self, a: int, b: int) -> None:
+        self.near[a].pop(b, None)
+        self.near[b].pop(a, None)
+
+    def replace(self, nodes: Sequence[int], edges: Sequence[Edge]) -> None:
+        """Put a graph in place of the edges among `nodes`. It numbers them from 0, and its own after them."""
+        for a in nodes:
+            for b in self.near[a].keys() & set(nodes):
+                self.unlink(a, b)
+        numbers = [*nodes, *range(self.unused, self.unused + len(edges))]
+        for a, b, length in edges:
+            self.link(numbers[a], numbers[b], length)
+
+    def contract(self, limits: dict[int, float]) -> None:
+        """Merge each hidden node into a neighbour that is within its limit, and drop those that branch nothing."""
+        queue = sorted((round(length, 12), a, b) for a, b, length in self.edges)
+        while queue:
+            _, kept, gone = heapq.heappop(queue)
+            if gone < self.observed or gone not in self.near.get(kept, ()):
+                continue
+            if self.near[kept][gone] <= max(limits.get(kept, 0.0), limits[gone]):
+                self.unlink(kept, gone)
+                for other, length in list(self.near[gone].items()):
+                    self.unlink(gone, other)
+                    self.link(kept, other, length)
+                    heapq.heappush(queue, (round(length, 12), min(kept, other), max(kept, other)))
+                del self.near[gone]
+        while idle := [node for node, near in self.near.items() if node >= self.observed and len(near) < 3]:
+            near = dict(self.near[idle[0]])
+            for other in near:
+                self.unlink(idle[0], other)
+            for a, b in combinations(near, 2):
+                self.link(a, b, near[a] + near[b])
+            del self.near[idle[0]]
+
+    def topology(self, names: Sequence[Hashable] | None = None) -> Topology:
+        names = range(self.observed) if names is None else names
+        numbers = {node: number for number, node in enumerate(sorted(self.near))}
+        edges = sorted((numbers[a], numbers[b], length) for a, b, length in self.edges)
+        hidden = fresh_names([f"h{n + 1}" for n in range(len(numbers) - self.observed)], names)
+        pairs = np.array([edge[:2] for edge in edges], int).reshape(-1, 2)
+        return Topology((*names, *hidden), self.observed, pairs, np.array([edge[2] for edge in edges], float))
+
+
+def learn(
+    distances: Distances, method: Method, *, shortest: float | None = None, radius: float = np.inf
+) -> Skeleton:
+    """A latent tree for each part, or with a `radius` a graph that is one within that distance of each node."""
+    if method in ("clnj", "clrg"):
+        skeleton = spanning(distances, radius)
+        _group_neighbourhoods(skeleton, distances, method)
+    else:
+        skeleton = Skeleton(len(distances.matrix))
+        for part in np.unique(distances.parts):
+            nodes = np.flatnonzero(distances.parts == part)
+            matrix = distances.matrix[np.ix_(nodes, nodes)]
+            skeleton.replace(nodes.tolist(), _join(method, matrix, distances, np.ones(len(nodes))))
+    skeleton.contract(_limits(skeleton, distances, shortest))
+    return skeleton
+
+
+def spanning(distances: Distances, radius: float = np.inf) -> Skeleton:
+    """The minimum spanning forest, and each edge that is in those of all the balls around its two ends."""
+    matrix = distances.matrix
+    pairs = set(map(tuple, minimum_spanning_forest(matrix, allowed=distances.together).tolist()))
+    balls = (matrix <= radius * (1 + _ROUNDING)) & distances.together
+    if (balls != distances.together).any():
+        local = set().union(*(_spanning_pairs(matrix, ball) for ball in np.unique(balls, axis=0)))
+        # An edge at the rim of a ball may only stand in for a path that is just outside it.
+        pairs |= {(a, b) for a, b in local - pairs if (a, b) in _spanning_pairs(matrix, balls[a] | balls[b])}
+    return Skeleton(len(matrix), ((a, b, float(matrix[a, b])) for a, b in sorted(pairs)))
+
+
+def shortest_forest(graph: Topology) -> Topology:
+    """The graph without the longest edge of each cycle."""
+    if not graph.cycles:
+        return graph
+    lengths = np.full((len(graph.names),) * 2, np.inf)
+    lengths[*np.sort(graph.pairs).T] = graph.lengths
+    kept = minimum_spanning_forest(lengths)
+    return replace(graph, pairs=kept, lengths=lengths[*kept.T])
+
+
+def radii(distances: Distances) -> list[float]:
+    """Radii worth trying, largest first. The edge that closes a cycle is about as long as those of the tree."""
+    lengths = [length for *_, length in spanning(distances).edges] or [0.0]
+    tried = {*np.quantile(lengths, _RADIUS_QUANTILES), *np.multiply(max(lengths), _RADIUS_MULTIPLES)}
+    return [np.inf, *sorted(map(float, tried), reverse=True)]
+
+
+def _spanning_pairs(matrix: Square, within: np.ndarray) -> set[tuple[int, int]]:
+    nodes = np.flatnonzero(within)
+    return set(map(tuple, nodes[minimum_spanning_forest(matrix[np.ix_(nodes, nodes)])].tolist()))
+
+
+def _group_neighbourhoods(skeleton: Skeleton, distances: Distances, method: Method) -> None:
+    # A hidden node is measured through the centre that it was made for, which lies so far behind it.
+    behind = {node: (node, 0.0) for node in skeleton.near}
+    for centre in sorted(skeleton.near, key=lambda node: -len(skeleton.near[node])):
+        nodes = [centre, *sorted(skeleton.near[centre])]
+        if len(nodes) < 3:
+            continue
+        proxies, offsets = map(np.array, zip(*(behind[node] for node in nodes), strict=True))
+        matrix = np.maximum(distances.matrix[np.ix_(proxies, proxies)] - offsets - offsets[:, None], 0)
+        edges, first = _join(method, matrix, distances, np.exp(-offsets)), skeleton.unused
+        skeleton.replace(nodes, edges)
+        reach = _paths(edges, np.zeros(1, int))[0, len(nodes) :]
+        behind |= {first + number: (centre, length) for number, length in enumerate(reach.tolist())}
+
+
+def _join(method: Method, matrix: Square, distances: Distances, loadings: Vector) -> list[Edge]:
+    if method.endswith("nj"):
+        return neighbour_joining(matrix)
+    return recursive_grouping(matrix, distances.observations, loadings)
+
+
+def _paths(edges: Sequence[Edge], sources: Int[np.ndarray, " sources"]) -> np.ndarray:
+    table = np.array(edges)
+    return shortest_paths(table[:, :2], table[:, 2], int(table[:, :2].max()) + 1, sources)
+
+
+def _limits(skeleton: Skeleton, distances: Distances, shortest: float | None) -> dict[int, float]:
+    """For each hidden node, the length up to which its edges cannot be told from none."""
+    hidden = [node for node in skeleton.near if node >= skeleton.observed]
+    if shortest is not None or distances.observations is None or not hidden:
+        rounding = _ROUNDING * distances.matrix[distances.together].max()
+        return dict.fromkeys(hidden, max(shortest or 0.0, rounding))
+    # One more node, at no distance from the observed ones, finds the nearest of them to every node.
+    links = [(node, skeleton.unused, 0.0) for node in range(skeleton.observed)]
+    nearest, limits = _paths([*skeleton.edges, *links], np.array([skeleton.unused]))[0], {}
+    for node in hidden:
+        # It is placed by the nearest observed nodes in three directions, and the furthest has the most noise.
+        reach = sorted(length + nearest[other] for other, length in skeleton.near[node].items())[:3][-1]
+        error = 2 * sinh(min(2 * reach, 30)) / sqrt(distances.observations)
+        limits[node] = min(_LONG_ENOUGH, _ERRORS * error + _ROUNDING)
+    return limits

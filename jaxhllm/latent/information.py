@@ -1,0 +1,90 @@
+"""Information distances, which add up along the paths of a latent tree."""
+
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxhllm.graphs.pairs import PairTables, chunks
+from jaxhllm.model.topology import SMALLEST_CORRELATION, canonical_correlations
+
+Square = Float[np.ndarray, "nodes nodes"]
+
+# In standard errors. A smaller correlation is noise, whose logarithm could be anything.
+_SMALLEST_CORRELATION = 0.3
+# About this many independent pairs of columns, among them all, are taken to be related.
+_FALSE_LINKS = 0.05
+# A pair that shares fewer observations than this, and than a hundredth of all, has no distance of its own.
+_FEWEST_SHARED = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Distances:
+    """Minus the logarithm of a correlation, or of the geometric mean of several, for each pair of nodes."""
+
+    matrix: Square
+    observations: float | None
+    """None for distances in any unit that are taken to be exact."""
+    parts: Int[np.ndarray, " nodes"]
+    """Nodes in different parts show no sign of dependence."""
+
+    @property
+    def together(self) -> Bool[np.ndarray, "nodes nodes"]:
+        return self.parts[:, None] == self.parts
+
+
+def correlations(tables: PairTables) -> Float[np.ndarray, "variables variables rank"]:
+    """The canonical correlations of every pair, largest first, as many as all varying columns can have."""
+    seen = seen_levels(tables)
+    found = np.zeros((len(seen), len(seen), int(min(seen[seen > 1], default=2)) - 1))
+    for a, b in combinations_with_replacement(np.unique(tables.sizes[seen > 1]), 2):
+        rows, columns = (np.flatnonzero((tables.sizes == size) & (seen > 1)) for size in (a, b))
+        right = (tables.first[columns, None] + np.arange(b))[None, :, None, :]
+        for chunk in chunks(len(rows), len(columns) * a * b):
+            left = (tables.first[rows[chunk], None] + np.arange(a))[:, None, :, None]
+            values = canonical_correlations(tables.counts[left, right])[..., : found.shape[2]]
+            found[np.ix_(rows[chunk], columns)] = values
+            found[np.ix_(columns, rows[chunk])] = values.swapaxes(0, 1)
+    return found
+
+
+def seen_levels(tables: PairTables) -> Int[np.ndarray, " variables"]:
+    return np.add.reduceat(np.diag(tables.counts) > 0, tables.first, dtype=int)
+
+
+def between_tables(tables: PairTables, values: Float[np.ndarray, "variables variables rank"]) -> Distances:
+    """From these canonical correlations: one fewer than the hidden nodes have states."""
+    free = seen_levels(tables) - 1
+    deviances = 2 * tables.totals * tables.mutual_information()
+    return _distances(values, tables.totals, deviances, np.outer(free, free))
+
+
+def between_numbers(values: Square, totals: Square) -> Distances:
+    """From Pearson's correlations, each over so many observations."""
+    deviances = -np.maximum(totals - 2.5, 0) * np.log1p(-np.minimum(values**2, 1 - 1e-15))
+    return _distances(np.abs(values)[..., None], totals, deviances, np.ones(totals.shape, int))
+
+
+def _distances(
+    values: Float[np.ndarray, "nodes nodes rank"],
+    totals: Square,
+    deviances: Square,
+    freedom: Int[np.ndarray, "nodes nodes"],
+) -> Distances:
+    from scipy.sparse.csgraph import connected_components, shortest_path
+    from scipy.special import chdtri
+
+    floors = np.clip(_SMALLEST_CORRELATION / np.sqrt(np.maximum(totals, 1)), SMALLEST_CORRELATION, 1)
+    matrix = -np.log(np.clip(values, floors[..., None], 1)).mean(axis=2) + 0.0
+    np.fill_diagonal(matrix, 0)
+    degrees, places = np.unique(freedom, return_inverse=True)
+    critical = chdtri(np.maximum(degrees, 1), 2 * _FALSE_LINKS / max(len(matrix) * (len(matrix) - 1), 2))
+    known = totals >= min(_FEWEST_SHARED, totals.max() / 100)
+    related = (deviances > critical[places]) & known
+    if not known.all():
+        # The shortest way round by related columns is the best guess, and no shorter than the truth.
+        matrix = np.where(known, matrix, shortest_path(related * (matrix + 1e-6), directed=False))
+        matrix = np.minimum(matrix, matrix[np.isfinite(matrix)].max())
+    observations = float(np.median(totals[related])) if related.any() else float(totals.max())
+    return Distances(matrix, observations, connected_components(related, directed=False)[1])

@@ -1,0 +1,123 @@
+"""Latent trees and graphs from a matrix of distances."""
+
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from jaxhllm.data.table import as_frame
+from jaxhllm.data.variables import Variables, listed, plain
+from jaxhllm.hierarchical.options import check_choice, check_number
+from jaxhllm.latent.grouping import Method, learn, radii
+from jaxhllm.latent.information import Distances, Square
+from jaxhllm.model.topology import Topology
+
+MAX_NODES = 8000
+# Of the largest entry. A matrix may be this far from symmetric, and its diagonal from zero.
+_ROUNDING = 1e-6
+
+
+def from_distances(
+    distances: Any,
+    *,
+    method: Method = "clnj",
+    observations: float | None = None,
+    shortest: float | None = None,
+    radius: float | Literal["auto"] | None = None,
+) -> Topology:
+    """The tree whose paths have these lengths, or with `radius` a graph that is a tree within each such ball.
+
+    `distances` is a square DataFrame, array or CSV file, in any unit. If they are information distances that
+    were estimated, say from how many `observations`, and edges that are mere noise are contracted.
+
+    >>> from_distances([[0, 3, 4], [3, 0, 5], [4, 5, 0]]).to_newick()
+    '(0:1,1:2,2:3)h1;'
+    """
+    check_choice("method", method, Method)
+    names, matrix = read_matrix(distances)
+    if np.isnan(matrix).any():
+        a, b = np.argwhere(np.isnan(matrix))[0]
+        raise ValueError(f"The distance between {names[a]!r} and {names[b]!r} is missing. Fill it in.")
+    if observations is not None:
+        observations = check_number("observations", observations, positive=True)
+    shortest = None if shortest is None else check_number("shortest", shortest)
+    between = _in_parts(matrix, observations)
+    if radius is None:
+        return learn(between, method, shortest=shortest).topology(names)
+    if not method.startswith("cl"):
+        raise ValueError(f"method={method!r} makes only trees. With a radius, use 'clnj' or 'clrg'.")
+    tried = (
+        radii(between)
+        if radius == "auto"
+        else [np.inf if radius == np.inf else check_number("radius", radius)]
+    )
+    graphs = [learn(between, method, shortest=shortest, radius=own).topology(names) for own in tried]
+
+    def misfit(graph: Topology) -> float:
+        errors = np.abs(graph.distances().to_numpy()[between.together] - matrix[between.together])
+        return round(errors.mean() / (between.matrix.max() or 1), 9)
+
+    return min(graphs, key=misfit)
+
+
+def as_matrix_frame(table: Any) -> pd.DataFrame:
+    """A DataFrame. In the file of a square matrix, a first column may name the rows."""
+    if not isinstance(table, str | os.PathLike):
+        return as_frame(table)
+    with Path(table).expanduser().open("rb") as stream:
+        # pandas and R leave the corner blank, which the reader of observations takes for a mistake.
+        blank_corner = stream.read(3).startswith((b",", b'"",'))
+    frame = pd.read_csv(table, keep_default_na=False, na_values=[""]) if blank_corner else as_frame(table)
+    return frame.set_index(frame.columns[0]) if frame.shape[1] == len(frame) + 1 else frame
+
+
+def read_matrix(distances: Any) -> tuple[tuple[Hashable, ...], Square]:
+    """The names and the symmetric matrix. Either triangle may be blank, and NaN marks a pair that both lack."""
+    frame = as_matrix_frame(distances)
+    if not 0 < len(frame) == frame.shape[1] <= MAX_NODES:
+        raise ValueError(
+            f"The matrix has shape {frame.shape}. Give a row and a column for each of 1 to {MAX_NODES:,} nodes."
+        )
+    names = tuple(map(plain, frame.columns))
+    places = Variables(names, ()).places_in(frame.index)
+    if None not in places:
+        frame = frame.iloc[np.array(places)]
+    elif not frame.index.equals(pd.RangeIndex(len(frame))):
+        lacking = [name for name, place in zip(names, places, strict=True) if place is None]
+        raise ValueError(
+            f"The matrix has no row for {listed(lacking)}. Give rows and columns the same names."
+        )
+    try:
+        matrix = frame.astype("Float64").to_numpy(float, na_value=np.nan, copy=True)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The distances must be numbers ({error}).") from error
+    matrix = np.where(np.isnan(matrix), matrix.T, matrix)
+    slack = _ROUNDING * matrix[np.isfinite(matrix)].max(initial=0)
+    for wrong, fault in [
+        (matrix < -slack, "is negative"),
+        (np.diag(np.diag(matrix) > slack), "is not zero"),
+        (~np.isclose(matrix, matrix.T, rtol=0, atol=slack, equal_nan=True), "differs from the one back"),
+    ]:
+        if wrong.any():
+            a, b = np.argwhere(wrong)[0]
+            raise ValueError(
+                f"The distance from {names[a]!r} to {names[b]!r}, {matrix[a, b]:g}, {fault}. Pass a symmetric "
+                "matrix of distances, not of similarities."
+            )
+    np.fill_diagonal(matrix, 0)
+    return names, np.maximum(matrix + matrix.T, 0) / 2
+
+
+def _in_parts(matrix: Square, observations: float | None) -> Distances:
+    """An infinite distance parts two trees, or within one stands for the shortest way round."""
+    from scipy.sparse.csgraph import connected_components, csgraph_from_dense, shortest_path
+
+    finite = np.isfinite(matrix)
+    if finite.all():
+        return Distances(matrix, observations, np.zeros(len(matrix), int))
+    around = shortest_path(csgraph_from_dense(matrix, null_value=np.inf))
+    filled = np.where(finite, matrix, np.nan_to_num(around, posinf=0.0))
+    return Distances(filled, observations, connected_components(finite, directed=False)[1])
