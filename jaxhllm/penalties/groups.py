@@ -6,9 +6,9 @@ from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxhllm.arrays import AnyArray, safe_sqrt, sum_by, take
+from jaxhllm.arrays import AnyArray, namespace, safe_sqrt, sum_by, take
 
 
 # Not an Equinox module, whose methods are too slow to call in the host's loops.
@@ -43,12 +43,24 @@ class Groups:
     def sum_by_group(self, values: Float[Array, " memberships"]) -> Float[Array, " groups"]:
         return sum_by(self.group, values, self.count)
 
-    def sum_by_member(self, values: Float[Array, " memberships"], size: int) -> Float[Array, " size"]:
+    def sum_by_member(self, values: Float[AnyArray, " memberships"], size: int) -> Float[Array, " size"]:
         return sum_by(self.member, values, size)
 
     def covered(self, chosen: Bool[AnyArray, " groups"], size: int) -> Bool[Array, " size"]:
         """Whether each coordinate lies in one of the chosen groups."""
         return self.sum_by_member(take(chosen, self.group).astype(np.int32), size) > 0
+
+    def meeting(self, chosen: Bool[AnyArray, " size"]) -> Bool[Array, " groups"]:
+        """Whether each group holds one of the chosen coordinates."""
+        return self.sum_by_group(take(chosen, self.member).astype(np.int32)) > 0
+
+    def hull(self, chosen: Bool[AnyArray, " size"]) -> Bool[Array, " size"]:
+        """The coordinates that are left when every group without a chosen one is removed."""
+        return ~self.covered(~self.meeting(chosen), len(chosen))
+
+    def snapped(self, x: Float[AnyArray, " size"], threshold: ArrayLike) -> Float[Array, " size"]:
+        """`x` with exact zeros in each group whose coordinates are all within `threshold` of zero."""
+        return namespace(x, self.member).where(self.hull(~(abs(x) <= threshold)), x, 0.0)
 
     def scaled(self, scales: Float[AnyArray, " size"]) -> "Groups":
         """The groups whose norms at `x` are these groups' norms at `scales * x`."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, ScalarLike
+from jaxtyping import Array, ArrayLike, Bool, Float, ScalarLike
 
 from jaxhllm.arrays import AnyArray, namespace, safe_sqrt, take
 from jaxhllm.penalties.groups import Groups
@@ -23,7 +23,7 @@ _MOMENTUM = 0.7
 _LARGEST_MOMENTUM = 0.3
 _LARGEST_DROP = 0.01
 # Norms stay this far below the resolution, and not at zero, which they could never leave.
-_FLOOR = 1e-3
+FLOOR = 1e-3
 
 
 class NormEstimates(NamedTuple):
@@ -38,7 +38,7 @@ class NormEstimates(NamedTuple):
         return cls(norms, namespace(norms).ones_like(norms))
 
 
-class _Sweep(NamedTuple):
+class Sweep(NamedTuple):
     estimates: NormEstimates
     factors: Float[AnyArray, " size"]
     vanishes: Bool[AnyArray, " groups"]
@@ -70,11 +70,26 @@ def shrinkage(
     A group whose norm is below `resolution` is set to exactly zero. A group's error is the relative amount
     by which its part of the subgradient misses its radius.
     """
-    xp, size, floor = namespace(x, radii, groups.weights), len(x), _FLOOR * resolution
+    last = sweep_groups(x, groups, radii, start, resolution=resolution, sweeps=sweeps)
+    xp = namespace(last.factors)
+    return xp.where(groups.covered(last.vanishes, len(x)), 0.0, last.factors), last.estimates, last.errors
+
+
+def sweep_groups(
+    x: Float[AnyArray, " size"],
+    groups: Groups,
+    radii: Float[AnyArray, " groups"],
+    start: NormEstimates,
+    *,
+    resolution: ArrayLike,
+    sweeps: int,
+) -> Sweep:
+    """The last of `sweeps` sweeps. The factors of a group that vanishes are tiny, but not yet zero."""
+    xp, size, floor = namespace(x, radii, groups.weights), len(x), FLOOR * resolution
     squared_weights = groups.weights.astype(x.dtype) ** 2
     squares = squared_weights * take(x, groups.member) ** 2
 
-    def sweep(_: object, last: _Sweep) -> _Sweep:
+    def sweep(_: object, last: Sweep) -> Sweep:
         norms = xp.maximum(last.estimates.norms, floor)
         pulls = squared_weights * take(radii / norms, groups.group)
         factors = 1 / (1 + groups.sum_by_member(pulls, size))
@@ -91,12 +106,11 @@ def shrinkage(
         new_norms = xp.maximum(norms * xp.maximum(newton, _LARGEST_DROP) * momentum, floor)
         vanishes = (xp.maximum(ratios, 1) * norms <= resolution) & (radii > 0)
         errors = xp.where(vanishes, xp.maximum(ratios - 1, 0), xp.abs(ratios - 1))
-        return _Sweep(NormEstimates(new_norms, new_norms / norms), factors, vanishes, errors)
+        return Sweep(NormEstimates(new_norms, new_norms / norms), factors, vanishes, errors)
 
-    last = _Sweep(start, xp.ones_like(x), xp.zeros(groups.count, bool), xp.zeros_like(start.norms))
+    last = Sweep(start, xp.ones_like(x), xp.zeros(groups.count, bool), xp.zeros_like(start.norms))
     if xp is np or sweeps == 1:
         for count in range(sweeps):
             last = sweep(count, last)
-    else:
-        last = jax.lax.fori_loop(0, sweeps, sweep, last)
-    return xp.where(groups.covered(last.vanishes, size), 0.0, last.factors), last.estimates, last.errors
+        return last
+    return jax.lax.fori_loop(0, sweeps, sweep, last)
