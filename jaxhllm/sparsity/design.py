@@ -1,0 +1,141 @@
+"""Groups whose unions are the complements of useful supports: runs, rectangles, convex shapes, subtrees."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxhllm.arrays import ragged
+from jaxhllm.hierarchical.options import check_choice, check_count, check_number
+from jaxhllm.messages import approximately
+from jaxhllm.penalties.groups import Groups
+from jaxhllm.sparsity.inputs import check_indices, from_members, joined
+
+Weighting = Literal["decay", "unit", "size"]
+_MOST_MEMBERSHIPS = 10**8
+
+
+def sequence_groups(length: int, *, weighting: Weighting = "decay", decay: float = 0.5) -> Groups:
+    """Prefixes and suffixes, so that the support is one contiguous run. The options are `grid_groups`'.
+
+    >>> from jaxhllm.sparsity import members
+    >>> members(sequence_groups(3))
+    [[0], [0, 1], [2], [1, 2]]
+    """
+    check_count("length", length)
+    return grid_groups((length,), weighting=weighting, decay=decay)
+
+
+def grid_groups(
+    shape: Sequence[int], *, diagonals: bool = False, weighting: Weighting = "decay", decay: float = 0.5
+) -> Groups:
+    """Half-spaces of a grid in row-major order, so that the support is a box, or convex with `diagonals`.
+
+    With `weighting="decay"` a member's weight is `decay` to the power of its depth behind the group's edge.
+    `"unit"` weighs all alike, and `"size"` by the inverse square of the group's size. Under those two, a
+    lam that removes the noise tends to remove the signal too.
+
+    >>> from jaxhllm.sparsity import hull
+    >>> hull(grid_groups((3, 3)), [0, 4])
+    [0, 1, 3, 4]
+    """
+    chains = _chains(shape, diagonals, weighting, decay, whole=False)
+    return joined(chains) if chains else from_members([np.arange(1)])
+
+
+def direction_groups(
+    shape: int | Sequence[int], *, diagonals: bool = False, weighting: Weighting = "decay", decay: float = 0.5
+) -> list[Groups]:
+    """The groups of a sequence or grid, one direction at a time, each with the set of all coordinates.
+
+    `IntersectedLasso` takes this list.
+
+    >>> from jaxhllm.sparsity import members
+    >>> [members(groups) for groups in direction_groups(2)]
+    [[[0], [0, 1]], [[1], [0, 1]]]
+    """
+    chains = _chains(np.atleast_1d(shape).tolist(), diagonals, weighting, decay, whole=True)
+    return chains or [from_members([np.arange(1)])]
+
+
+def tree_groups(parents: Sequence[int | None], *, decay: float = 1.0) -> Groups:
+    """Each node with its descendants, so that the support is a rooted subtree. A root's parent is -1 or None.
+
+    >>> from jaxhllm.sparsity import members
+    >>> members(tree_groups([-1, 0, 0, 2]))
+    [[0, 1, 2, 3], [1], [2, 3], [3]]
+    """
+    return dag_groups([[] if parent in (None, -1) else [parent] for parent in parents], decay=decay)  # pyright: ignore
+
+
+def dag_groups(parents: Sequence[Sequence[int]], *, decay: float = 1.0) -> Groups:
+    """Each node with its descendants, so that a node is nonzero only if all its ancestors may be.
+
+    `parents[i]` lists the parents of node `i`. A descendant's weight is `decay` to the power of its distance.
+
+    >>> from jaxhllm.sparsity import members
+    >>> members(dag_groups([[], [], [0, 1]]))
+    [[0, 2], [1, 2], [2]]
+    """
+    decay = check_number("decay", decay, positive=True)
+    above = {
+        node: check_indices(f"parents[{node}]", own, len(parents)).tolist()
+        for node, own in enumerate(parents)
+    }
+    try:
+        order = list(TopologicalSorter(above).static_order())
+    except CycleError as error:
+        raise ValueError(f"The parents form a cycle, {error.args[1]}. Remove one of its links.") from None
+    distances, memberships = [{node: 0} for node in above], 0
+    for node in reversed(order):
+        memberships += len(distances[node])
+        _check_memberships(memberships)
+        for parent in above[node]:
+            known = distances[parent]
+            for descendant, distance in distances[node].items():
+                known[descendant] = min(known.get(descendant, len(order)), distance + 1)
+    below = [np.array(sorted(own.items())).T for own in distances]
+    return from_members([nodes for nodes, _ in below], [decay**distance for _, distance in below])
+
+
+def _chains(
+    shape: Sequence[int], diagonals: bool, weighting: Weighting, decay: float, *, whole: bool
+) -> list[Groups]:
+    """The nested half-spaces of each direction that cuts the grid."""
+    check_choice("weighting", weighting, Weighting)
+    decay = check_number("decay", decay, positive=True)
+    if np.ndim(shape) != 1 or not len(shape) or not all(isinstance(n, Integral) and n > 0 for n in shape):
+        raise ValueError(f"shape={shape!r} is not a grid. Pass its side lengths, such as (20, 20).")
+    sides = [int(side) for side in shape if side > 1]
+    axes = np.eye(len(sides), dtype=int)
+    lines = list(axes)
+    if diagonals:
+        lines += [one + sign * other for one, other in itertools.combinations(axes, 2) for sign in (1, -1)]
+    _check_memberships(math.prod(sides) * sum(int(np.abs(line) @ sides) for line in lines))
+    cells = np.indices(sides).reshape(len(sides), math.prod(sides))
+    return [_chain(sign * line @ cells, weighting, decay, whole) for line in lines for sign in (1, -1)]
+
+
+def _chain(heights: Int[np.ndarray, " size"], weighting: Weighting, decay: float, whole: bool) -> Groups:
+    heights = heights - heights.min()
+    sizes = np.cumsum(np.bincount(heights))[: None if whole else -1]
+    group, place = ragged(sizes)
+    member = np.argsort(heights, kind="stable")[place]
+    if weighting == "decay":
+        weights = (decay ** np.arange(len(sizes)))[group - heights[member]]
+    else:
+        weights = np.ones(len(group)) if weighting == "unit" else sizes[group] ** -2.0
+    return Groups(group.astype(np.int32), member.astype(np.int32), weights, len(sizes))
+
+
+def _check_memberships(count: int) -> None:
+    if count > _MOST_MEMBERSHIPS:
+        raise ValueError(
+            f"These groups would have {approximately(count)} members in all, and the limit is "
+            f"{_MOST_MEMBERSHIPS:,}. Use fewer coordinates, or short overlapping windows as groups."
+        )

@@ -1,0 +1,144 @@
+"""Bounds on the dual norm, and through them on how far any point is from the optimum."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, ScalarLike
+
+from jaxhllm.arrays import AnyArray, namespace, take
+from jaxhllm.hierarchical.options import check_choice, check_number
+from jaxhllm.penalties.groups import Groups
+from jaxhllm.solvers.interface import Scalar, Vector
+from jaxhllm.sparsity.inputs import GroupsLike, as_groups, check_finite, is_traced
+from jaxhllm.sparsity.losses import Loss
+from jaxhllm.sparsity.optimum import Form, penalty_value, plain_lam
+
+_MOST_SWEEPS = 300
+# Overshooting each sweep's change speeds it up. Any exponent below two converges.
+_RELAXATION = 1.6
+
+
+class DualNorm(NamedTuple):
+    """Bounds on the largest `x @ v / norm(v)`, and a `direction` v that nearly attains the lower one."""
+
+    lower: Scalar
+    upper: Scalar
+    direction: Vector
+
+
+def dual_norm(x: Float[AnyArray, " size"], groups: GroupsLike, *, tolerance: ScalarLike = 1e-3) -> DualNorm:
+    """Bounds on the dual norm of `x`, sharpened until they differ by a relative `tolerance`, or for 300 sweeps.
+
+    Coordinates in no group are left out. At the loss's gradient at zero, `upper` is a lam at which the
+    plain form's solution is zero.
+
+    >>> round(float(dual_norm(np.array([3.0, 4.0, 1.0]), [[0, 1], [2]]).upper), 3)
+    5.0
+    """
+    x = check_finite("x", x)
+    groups = as_groups(groups, len(x))
+    return bound_dual_norm(x, groups, np.ones(groups.count, x.dtype), 0.0, tolerance)
+
+
+@jax.jit
+def bound_dual_norm(
+    x: Float[AnyArray, " size"],
+    groups: Groups,
+    etas: Float[AnyArray, " groups"],
+    enough: ScalarLike,
+    tolerance: ScalarLike,
+) -> DualNorm:
+    """Any positive `etas` split `x` among the groups, and the largest part bounds the dual norm from above.
+
+    A sweep moves weight to the groups with the largest parts. It stops early once the bound is `enough`.
+    """
+    precision, weights = jnp.finfo(x.dtype), jnp.asarray(groups.weights, x.dtype)
+    groups = Groups(groups.group, groups.member, weights, groups.count)
+    size = jnp.maximum(jnp.max(jnp.abs(x)), precision.tiny)
+
+    def relative(etas: AnyArray, least: float) -> Array:
+        return jnp.maximum(etas / jnp.maximum(jnp.max(etas), precision.tiny), least).astype(x.dtype)
+
+    def unfinished(carry: tuple[DualNorm, Array, Array]) -> Array:
+        bounds, _, count = carry
+        close = (bounds.upper <= enough) | (bounds.upper - bounds.lower <= tolerance * bounds.lower)
+        return ~close & (count < _MOST_SWEEPS)
+
+    def sweep(carry: tuple[DualNorm, Array, Array]) -> tuple[DualNorm, Array, Array]:
+        bounds, etas, count = carry
+        pulls = groups.sum_by_member(weights**2 * take(1 / etas, groups.group), len(x))
+        direction = jnp.where(pulls > 0, x / size / pulls, 0.0)
+        norms = groups.norms(direction)
+        parts = norms / etas
+        lower = jnp.sum(x * direction) / jnp.maximum(jnp.sum(norms), precision.tiny)
+        bounds = DualNorm(
+            jnp.maximum(bounds.lower, lower), jnp.minimum(bounds.upper, size * parts.max()), direction
+        )
+        return bounds, relative(etas * parts**_RELAXATION, float(precision.tiny) ** 0.25), count + 1
+
+    zero = jnp.zeros((), x.dtype)
+    first = (
+        DualNorm(zero, zero + jnp.inf, jnp.zeros_like(x)),
+        relative(etas, float(precision.eps) ** 0.8),
+        jnp.int32(0),
+    )
+    return jax.lax.while_loop(unfinished, sweep, first)[0]
+
+
+def duality_gap(
+    loss: Loss,
+    params: Float[AnyArray, " size"],
+    groups: GroupsLike,
+    lam: ScalarLike,
+    *,
+    form: Form = "plain",
+) -> Scalar:
+    """An upper bound on how far the objective at `params` is above its minimum.
+
+    The loss must be convex, and for the plain form never negative. Params in no group must be at their
+    optimum given the others.
+
+    >>> loss = lambda w: jnp.sum((w - 3) ** 2) / 2
+    >>> float(duality_gap(loss, np.array([1.0]), [[0]], 2.0))
+    0.0
+    """
+    check_choice("form", form, Form)
+    params = check_finite("params", params)
+    lam = lam if is_traced(lam) else np.array(check_number("lam", lam))
+    return _duality_gap(loss, params, as_groups(groups, len(params)), lam, form == "squared")
+
+
+@eqx.filter_jit
+def _duality_gap(loss: Loss, params: AnyArray, groups: Groups, lam: ScalarLike, squared: bool) -> Scalar:
+    return gap_bound(params, *jax.value_and_grad(loss)(params), groups, lam, squared)
+
+
+def gap_bound(
+    params: AnyArray, loss: ScalarLike, gradient: AnyArray, groups: Groups, lam: ScalarLike, squared: bool
+) -> Scalar:
+    """The duality gap at the dual point that the gradient gives. With NumPy inputs it is NumPy's work."""
+    xp, norms = namespace(params, gradient, lam, groups.weights), groups.norms(params)
+    precision = float(np.finfo(gradient.dtype).eps)
+    if xp is np and are_disjoint(groups):
+        dual = disjoint_dual_norms(gradient, groups).max()
+    else:
+        enough = plain_lam(norms.sum(), lam, squared) * (1 + precision**0.5)
+        dual = xp.asarray(bound_dual_norm(gradient, groups, norms, enough, 0.0).upper)
+    penalty = penalty_value(norms.sum(), lam, squared)
+    ratio = xp.where(lam > 0, dual / xp.where(lam > 0, lam, 1), np.inf)  # pyright: ignore
+    if squared:
+        return xp.maximum(params @ gradient + penalty + xp.where(dual > 0, ratio, 0) * dual / 2, 0)
+    # The optimum's own penalty is at most the objective here, which limits what too large a gradient can gain.
+    objective, excess = loss + penalty, xp.clip(ratio - 1, 0, 1 / precision)
+    return xp.clip(params @ gradient + penalty + excess * objective, 0, objective)
+
+
+def are_disjoint(groups: Groups) -> bool:
+    return np.bincount(groups.member).max() == 1
+
+
+def disjoint_dual_norms(x: Float[AnyArray, " size"], groups: Groups) -> Float[np.ndarray, " groups"]:
+    return np.sqrt(groups.sum_by_group((x[groups.member] / groups.weights) ** 2))

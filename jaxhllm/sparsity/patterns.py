@@ -1,0 +1,78 @@
+"""From groups to the supports that they allow, and back. Zeros are always a union of groups."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxhllm.hierarchical.options import check_count
+from jaxhllm.sparsity.inputs import GroupsLike, as_groups, check_indices, members
+
+_MOST_PATTERNS = 100_000
+
+
+def hull(groups: GroupsLike, indices: Iterable[int], *, size: int | None = None) -> list[int]:
+    """The smallest allowed support that holds these indices. `size` counts coordinates past the last group.
+
+    >>> hull([[0], [0, 1], [2], [1, 2]], [0, 2])
+    [0, 1, 2]
+    """
+    groups = as_groups(groups, size)
+    chosen = np.zeros(size or int(groups.member.max()) + 1, bool)
+    chosen[check_indices("indices", indices, len(chosen))] = True
+    return np.flatnonzero(groups.hull(chosen)).tolist()
+
+
+def allowed_supports(
+    groups: GroupsLike, *, size: int | None = None, limit: int = _MOST_PATTERNS
+) -> list[list[int]]:
+    """Every support that the groups allow, smallest first. More than `limit` of them are refused.
+
+    >>> allowed_supports([[0, 1], [1]])
+    [[], [0], [0, 1]]
+    """
+    lists = members(as_groups(groups, size))
+    everything = (1 << (size or max(map(max, lists)) + 1)) - 1
+    zeros = _unions([_bits(group) for group in lists], limit)
+    return _sorted_lists(everything ^ zero for zero in zeros)
+
+
+def groups_for_supports(supports: Sequence[Iterable[int]], size: int) -> list[list[int]]:
+    """The fewest groups that allow these supports of `size` coordinates, the empty one, and their intersections.
+
+    >>> groups_for_supports([[0], [0, 1]], 2)
+    [[1], [0, 1]]
+    """
+    check_count("size", size)
+    everything = (1 << size) - 1
+    wanted = [_bits(check_indices(f"supports[{place}]", own, size)) for place, own in enumerate(supports)]
+    # A union of others adds no pattern, so the closure itself never has to be listed.
+    groups: list[int] = []
+    for zero in sorted({everything ^ support for support in [0, *wanted]}, key=int.bit_count):
+        inside = 0
+        for group in groups:
+            if group | zero == zero:
+                inside |= group
+        if inside != zero:
+            groups.append(zero)
+    return _sorted_lists(groups)
+
+
+def _unions(sets: Sequence[int], limit: int) -> set[int]:
+    check_count("limit", limit)
+    unions = {0}
+    for each in sets:
+        unions |= {union | each for union in unions}
+        if len(unions) > limit:
+            raise ValueError(
+                f"These groups allow more than {limit:,} supports. Raise limit, or test one support with hull."
+            )
+    return unions
+
+
+def _bits(indices: Iterable[int]) -> int:
+    return sum(1 << index for index in set(map(int, indices)))
+
+
+def _sorted_lists(sets: Iterable[int]) -> list[list[int]]:
+    lists = [[index for index, digit in enumerate(f"{bits:b}"[::-1]) if digit == "1"] for bits in sets]
+    return sorted(lists, key=lambda indices: (len(indices), indices))
