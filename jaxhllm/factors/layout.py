@@ -17,7 +17,8 @@ from jaxtyping import Float, Int
 
 from jaxhllm.arrays import ragged, starts
 from jaxhllm.factors.basis import Basis
-from jaxhllm.factors.terms import Term, as_array, inclusions
+from jaxhllm.factors.term_arrays import Terms, as_array, inclusions, keys, places
+from jaxhllm.factors.terms import Term
 
 Parameterization = Literal["full", "contrast", "weighted_ising", "ising"]
 
@@ -43,8 +44,7 @@ class Monomials(NamedTuple):
     """How far on in this list the monomial with each variable's next feature is."""
 
 
-def monomials(basis: Basis, terms: Sequence[Term]) -> Monomials:
-    variables = as_array(terms, len(basis.sizes))
+def monomials(basis: Basis, variables: Terms) -> Monomials:
     shared = np.vstack([basis.present, np.ones(basis.channels, bool)])[variables].all(axis=1)
     widths = np.append(basis.widths, 1)[variables]
     strides = widths.prod(axis=1, keepdims=True) // widths.cumprod(axis=1)
@@ -69,16 +69,20 @@ class Layout:
     """How many more params come between the main effects and the weights."""
 
     @cached_property
+    def variables(self) -> Terms:
+        return as_array(self.terms, len(self.basis.sizes))
+
+    @cached_property
     def orders(self) -> Int[np.ndarray, " terms"]:
         return np.array([len(term) for term in self.terms], np.int64)
 
     @cached_property
     def inclusions(self) -> tuple[Int[np.ndarray, " inclusions"], Int[np.ndarray, " inclusions"]]:
-        return inclusions(self.terms)
+        return inclusions(self.variables, len(self.basis.sizes))
 
     @cached_property
     def monomials(self) -> Monomials:
-        return monomials(self.basis, self.terms)
+        return monomials(self.basis, self.variables)
 
     @property
     def mains(self) -> int:
@@ -124,9 +128,8 @@ class Layout:
         self, lanes: Sequence[Float[np.ndarray, " old"]], old: "Layout"
     ) -> list[Float[np.ndarray, " params"]]:
         """Each vector of another layout's params, moved to this layout. New terms start at zero."""
-        position = {term: index for index, term in enumerate(old.terms)}
         term, place = ragged(self.block_sizes)
-        known = np.array([position.get(term, -1) for term in self.terms], np.int64)[term]
+        known = places(*(keys(each.variables, len(self.basis.sizes)) for each in (self, old)))[term]
         sources = np.append(
             np.arange(self.mains), old.mains + np.append(starts(old.block_sizes), 0)[known] + place
         )
@@ -147,5 +150,5 @@ class Layout:
             counts = np.bincount(term, minlength=len(self.terms))
             part, place = ragged(counts[inner])
             block, targets = outer[part], starts(counts)[inner[part]] + place
-        cells = np.append(self.basis.sizes, 1.0)[as_array(self.terms, len(self.basis.sizes))].prod(axis=1)
+        cells = np.append(self.basis.sizes, 1.0)[self.variables].prod(axis=1)
         return block, Entries(np.arange(len(block)), targets, cells[block] ** -0.5)

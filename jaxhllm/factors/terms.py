@@ -1,10 +1,9 @@
 """Terms and their lattice. A term is a sorted tuple of two or more variable positions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 import numpy as np
-from jaxtyping import Int
 
 Term = tuple[int, ...]
 
@@ -40,22 +39,6 @@ def closure(terms: Iterable[Term]) -> set[Term]:
 
 def all_terms(variables: int, max_order: int) -> list[Term]:
     return [term for order in range(2, max_order + 1) for term in combinations(range(variables), order)]
-
-
-def inclusions(
-    terms: Sequence[Term],
-) -> tuple[Int[np.ndarray, " inclusions"], Int[np.ndarray, " inclusions"]]:
-    """The positions of the inner and outer term wherever one lies in another or is it, sorted by the outer."""
-    position = {term: index for index, term in enumerate(terms)}
-    inner = np.array([position.get(sub_term, -1) for term in terms for sub_term in sub_terms(term)], np.int64)
-    outer = np.repeat(np.arange(len(terms)), [2 ** len(term) - len(term) - 1 for term in terms])
-    return inner[inner >= 0], outer[inner >= 0]
-
-
-def as_array(terms: Sequence[Term], fill: int) -> Int[np.ndarray, "terms order"]:
-    """One row per term, filled up to the highest order."""
-    depth = max(map(len, terms), default=2)
-    return np.array([term + (fill,) * (depth - len(term)) for term in terms], np.int64).reshape(-1, depth)
 
 
 def sum_of_products(values: Iterable[float], most: int) -> list[float]:

@@ -154,17 +154,8 @@ class Controller:
         return self._run(lambda tolerance: [self._solve(terms, lams, tolerance)], lams, slack)
 
     def _freeze(self, terms: Set[Term]) -> None:
-        self.search = search = self.search.freeze(terms)
-        self.scans = [
-            Scan(
-                search,
-                scan.problem,
-                scan.params,
-                {term for term in scan.active if search.tests(term, terms)},
-                scan.dtype,
-            )
-            for scan in self.scans
-        ]
+        self.search = self.search.freeze(terms)
+        self.scans = [scan.within(self.search) for scan in self.scans]
 
     def _extrapolate(self, lams: Sequence[float]) -> None:
         """Weights change about linearly in the logarithm of lam, so the last two solutions point to others."""

@@ -15,7 +15,8 @@ from jaxhllm.data.table import CountsLike, Dataset, TableLike, read_table
 from jaxhllm.data.variables import MISSING, Variables, listed, sorted_labels
 from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
-from jaxhllm.factors.terms import Term, closure, inclusions
+from jaxhllm.factors.term_arrays import Keys, Terms, among, as_array, inclusions, keys, orders
+from jaxhllm.factors.terms import Term, closure
 from jaxhllm.hierarchical.constraints import as_factors, check_possible, find_cells, find_columns
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.options import Options
@@ -165,16 +166,18 @@ class Design:
         """What lam is multiplied by for a term of each order."""
         return float(self.options.order_factor) ** (orders - 2)
 
-    def term_weights(self, terms: Sequence[Term]) -> Float[np.ndarray, " terms"]:
+    def term_weights(self, terms: Terms) -> Float[np.ndarray, " terms"]:
         """What lam is multiplied by for each term. A forced term is as free as a main effect."""
-        return self.order_weights(np.array([len(term) for term in terms])) * [
-            term not in self.forced for term in terms
-        ]
+        free = among(keys(terms, len(self.columns)), self.keys(self.forced))
+        return self.order_weights(orders(terms, len(self.columns))) * ~free
 
-    def penalty(self, terms: Sequence[Term], norms: Float[np.ndarray, " terms"]) -> float:
+    def keys(self, terms: Iterable[Term]) -> Keys:
+        return keys(as_array(list(terms), len(self.columns)), len(self.columns))
+
+    def penalty(self, terms: Terms, norms: Float[np.ndarray, " terms"]) -> float:
         """The penalty at lam = 1 without any ridge, from the norms of these terms' weights."""
         if self.options.penalty == "hierarchical":
-            inner, outer = inclusions(terms)
+            inner, outer = inclusions(terms, len(self.columns))
             norms = np.sqrt(np.bincount(inner, norms[outer] ** 2, len(terms)))
         return 0.0 if self.options.penalty == "ridge" else float(self.term_weights(terms) @ norms)
 

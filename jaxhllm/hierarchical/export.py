@@ -87,9 +87,9 @@ def _details(options: Options) -> tuple[tuple[str, float | str], ...]:
 def _penalty(scan: Scan, lam: float) -> float:
     design, layout = scan.search.design, scan.problem.layout
     norms = layout.block_norms(scan.params)
-    squares = design.ridge * design.term_weights(layout.terms) @ norms**2 if design.ridge else 0
+    squares = design.ridge * design.term_weights(layout.variables) @ norms**2 if design.ridge else 0
     prior = design.ramps.ridge * np.sum(layout.extra_params(scan.params) ** 2) if design.ramps else 0
-    return float(lam * (design.penalty(layout.terms, norms) + squares) + prior)
+    return float(lam * (design.penalty(layout.variables, norms) + squares) + prior)
 
 
 def _goodness(scan: Scan) -> dict[str, Any]:

@@ -1,9 +1,7 @@
 """The norm of the loss's gradient in the weights of terms that are not in the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import combinations, groupby
 from typing import Protocol
 
 import jax
@@ -14,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxhllm.arrays import pad
 from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.layout import monomials
-from jaxhllm.factors.terms import Term, as_array, faces
+from jaxhllm.factors.term_arrays import Terms, face_keys, keys, orders, places
 from jaxhllm.hierarchical.problem import Problem
 from jaxhllm.losses.fields import FieldLoss
 from jaxhllm.losses.rows import Rows
@@ -23,73 +21,75 @@ from jaxhllm.losses.states import StateLoss
 # Monomials that one call extends. The number is fixed, so that the call is compiled once.
 _PARENTS_PER_CALL = 1024
 
+# Where some terms are listed, and the lam at which each would pass its test.
+Excess = tuple[Int[np.ndarray, " failing"], Float[np.ndarray, " failing"]]
+
 
 class Gradients(Protocol):
     """Gradient norms of many terms. A term may be listed more than once."""
 
-    @property
-    def norms(self) -> Float[np.ndarray, " listed"]: ...
+    def above(self, weights: Float[np.ndarray, " orders"], lam: float) -> Excess:
+        """The listed terms whose norm, over the weight of their order, is above lam."""
+        ...
 
-    @property
-    def orders(self) -> Int[np.ndarray, " listed"]: ...
+    def terms(self, indices: Int[np.ndarray, " chosen"]) -> Terms: ...
 
-    def term(self, index: int) -> Term: ...
-
-    def index(self, term: Term) -> int: ...
+    def norms(self, terms: Terms) -> Float[np.ndarray, " terms"]: ...
 
 
 @dataclass(frozen=True)
 class GridGradients:
     """Every term that there is. The bits of an index say which variables it has."""
 
-    norms: Float[np.ndarray, " subsets"]
+    squares: Float[np.ndarray, " subsets"]
     variables: int
     loss: float
 
-    @property
-    def orders(self) -> Int[np.ndarray, " subsets"]:
-        return np.bitwise_count(np.arange(len(self.norms))).astype(np.int16)
+    def above(self, weights: Float[np.ndarray, " orders"], lam: float) -> Excess:
+        own = weights[np.bitwise_count(np.arange(len(self.squares), dtype=np.int32))]
+        ratios = np.sqrt(self.squares) / own
+        indices = np.flatnonzero(ratios > lam)
+        return indices, ratios[indices]
 
-    def term(self, index: int) -> Term:
-        return tuple(
-            variable for variable in range(self.variables) if index >> (self.variables - 1 - variable) & 1
+    def terms(self, indices: Int[np.ndarray, " chosen"]) -> Terms:
+        terms = np.sort(
+            np.where(indices[:, None] & self._bits[:-1], np.arange(self.variables), self.variables)
         )
+        return terms[:, : np.bitwise_count(indices).max(initial=2)]
 
-    def index(self, term: Term) -> int:
-        return sum(1 << (self.variables - 1 - variable) for variable in term)
+    def norms(self, terms: Terms) -> Float[np.ndarray, " terms"]:
+        return np.sqrt(self.squares[self._bits[terms].sum(axis=1)])
+
+    @property
+    def _bits(self) -> Int[np.ndarray, " variables+1"]:
+        return 2**self.variables >> np.arange(1, self.variables + 2)
 
 
 @dataclass(frozen=True)
 class ExtensionGradients:
     """Every parent with every further variable."""
 
-    table: Float[np.ndarray, "parents variables"]
-    parents: Sequence[Term]
+    squares: Float[np.ndarray, "parents variables"]
+    parents: Terms
 
-    @property
-    def norms(self) -> Float[np.ndarray, " listed"]:
-        return self.table.ravel()
+    def above(self, weights: Float[np.ndarray, " orders"], lam: float) -> Excess:
+        variables = self.squares.shape[1]
+        own = weights[orders(self.parents, variables) + 1]
+        limits = (max(lam, np.finfo(float).tiny) * own) ** 2
+        indices = np.flatnonzero(self.squares > limits.astype(self.squares.dtype)[:, None])
+        return indices, np.sqrt(self.squares.ravel()[indices]) / own[indices // variables]
 
-    @property
-    def orders(self) -> Int[np.ndarray, " listed"]:
-        return np.repeat(
-            np.array([len(parent) + 1 for parent in self.parents], np.int16), self.table.shape[1]
+    def terms(self, indices: Int[np.ndarray, " chosen"]) -> Terms:
+        parent, variable = np.divmod(indices, self.squares.shape[1])
+        return np.sort(np.column_stack([self.parents[parent], variable]))
+
+    def norms(self, terms: Terms) -> Float[np.ndarray, " terms"]:
+        variables = self.squares.shape[1]
+        rows = np.where(
+            terms < variables, places(face_keys(terms, variables), keys(self.parents, variables)), -1
         )
-
-    def term(self, index: int) -> Term:
-        parent, variable = divmod(index, self.table.shape[1])
-        return tuple(sorted((*self.parents[parent], variable)))
-
-    def index(self, term: Term) -> int:
-        rows = (
-            (self._rows.get(face), variable)
-            for face, variable in zip(faces(term), reversed(term), strict=True)
-        )
-        return next(row * self.table.shape[1] + variable for row, variable in rows if row is not None)
-
-    @cached_property
-    def _rows(self) -> dict[Term, int]:
-        return {parent: row for row, parent in enumerate(self.parents)}
+        chosen = np.arange(len(terms)), rows.argmax(axis=1)
+        return np.sqrt(self.squares[rows[chosen], terms[chosen]].astype(float))
 
 
 def grid_gradients(problem: Problem, params: Float[np.ndarray, " params"]) -> GridGradients:
@@ -112,35 +112,39 @@ def grid_gradients(problem: Problem, params: Float[np.ndarray, " params"]) -> Gr
             for size in design.basis.sizes
         ]
         squares = along_axes(sums, grid**2)[0]
-    return GridGradients(np.sqrt(squares), len(design.columns), float(value))
+    return GridGradients(squares, len(design.columns), float(value))
 
 
 def extension_gradients(
-    problem: Problem, params: Float[np.ndarray, " params"], parents: Sequence[Term], dtype: np.dtype
+    problem: Problem, params: Float[np.ndarray, " params"], parents: Terms, dtype: np.dtype
 ) -> ExtensionGradients:
     """The terms with one variable more than a parent. `parents` holds all its subsets, lowest order first."""
     design = problem.design
-    basis, parameterization = design.basis, design.options.parameterization
-    table = np.zeros((len(parents), len(basis.sizes)))
+    basis, parameterization, variables = design.basis, design.options.parameterization, len(design.columns)
+    table = np.zeros((len(parents), variables), dtype)
     for parent, channel, gradients in _monomial_gradients(problem, params, parents, dtype):
         gradients = gradients.reshape(len(parent), basis.channels, -1)[np.arange(len(parent)), channel]
         values = gradients if parameterization == "ising" else gradients**2
         first = np.flatnonzero(np.diff(parent, prepend=-1))
-        table[parent[first]] += np.add.reduceat(np.add.reduceat(values, basis.first, axis=1), first, axis=0)
+        table[parent[first]] += _sum_runs(_sum_runs(values, first, axis=0), basis.first, axis=1)
     if parameterization == "ising":
         table **= 2
     if parameterization == "full":
-        table = _add_sub_terms(table, parents)
-    variables = as_array(parents, len(basis.sizes))
+        _add_sub_terms(table, parents)
     if basis.labels is None:
-        table /= np.append(basis.sizes, 1.0)[variables].prod(axis=1, keepdims=True) * basis.sizes
-    parent, axis = np.nonzero(variables < len(basis.sizes))
-    table[parent, variables[parent, axis]] = 0
-    return ExtensionGradients(np.sqrt(table), parents)
+        table /= np.append(basis.sizes, 1).astype(dtype)[parents].prod(axis=1, keepdims=True)
+        table /= np.array(basis.sizes, dtype)
+    parent, axis = np.nonzero(parents < variables)
+    table[parent, parents[parent, axis]] = 0
+    return ExtensionGradients(table, parents)
+
+
+def _sum_runs(values: np.ndarray, firsts: Int[np.ndarray, " runs"], axis: int) -> np.ndarray:
+    return values if len(firsts) == values.shape[axis] else np.add.reduceat(values, firsts, axis=axis)
 
 
 def _monomial_gradients(
-    problem: Problem, params: np.ndarray, parents: Sequence[Term], dtype: np.dtype
+    problem: Problem, params: np.ndarray, parents: Terms, dtype: np.dtype
 ) -> Iterator[
     tuple[
         Int[np.ndarray, " monomials"], Int[np.ndarray, " monomials"], Float[np.ndarray, "monomials features"]
@@ -160,18 +164,22 @@ def _monomial_gradients(
         yield parent[batch], features[batch, 0] // basis.width, gradients[: len(parent[batch])]
 
 
-def _add_sub_terms(table: Float[np.ndarray, "parents variables"], parents: Sequence[Term]) -> np.ndarray:
+def _add_sub_terms(table: Float[np.ndarray, "parents variables"], parents: Terms) -> None:
     """A full table has a part for each of its sub-terms, with or without the new variable."""
-    position = {parent: index for index, parent in enumerate(parents)}
-    own = np.array([table[position[parent[1:]], parent[0]] if len(parent) > 1 else 0.0 for parent in parents])
-    parts, sums = table + own[:, None], []
-    for order, group in groupby(parents, key=len):
-        subsets = [
-            [position[subset] for size in range(order) for subset in combinations(parent, size + 1)]
-            for parent in group
-        ]
-        sums.append(sum(parts[column] for column in np.transpose(subsets)))
-    return np.concatenate(sums)
+    variables = table.shape[1]
+    own_orders, rows = (
+        orders(parents, variables),
+        places(face_keys(parents, variables), keys(parents, variables)),
+    )
+    higher = np.flatnonzero(own_orders > 1)
+    table[higher] += table[rows[higher, 0], parents[higher, 0], None]
+    # After each pass, a row is the sum over the subsets that lack only variables up to that axis.
+    for axis in range(parents.shape[1]):
+        for order in range(own_orders.max(), max(axis, 1), -1):
+            for batch in np.array_split(
+                own := np.flatnonzero(own_orders == order), 1 + len(own) // _PARENTS_PER_CALL
+            ):
+                table[batch] += table[rows[batch, axis]]
 
 
 @jax.jit

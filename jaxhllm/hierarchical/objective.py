@@ -64,7 +64,7 @@ class Objective(eqx.Module):
                 pad_indices(group, memberships), pad_indices(member, memberships), np.ones(memberships), terms
             ),
             orders=pad(layout.orders, terms, 2),
-            term_weights=pad(design.term_weights(layout.terms), terms),
+            term_weights=pad(design.term_weights(layout.variables), terms),
             curvatures=pad(curvatures(layout, frequencies, pseudo=design.loss_name == "pseudo"), terms, 1),
             main_frequencies=frequencies[frequencies > 0],
             coefficient_count=room("coefficients", layout.basis.features + len(layout.monomials.term)),

@@ -6,22 +6,32 @@ still stay at zero, held there by the groups of its inactive sub-terms. One prox
 terms' gradient norms decides that exactly, which keeps the working set close to the active one.
 """
 
+import sys
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
+from jaxhllm.factors.term_arrays import (
+    Keys,
+    Terms,
+    among,
+    as_array,
+    as_tuples,
+    face_keys,
+    inclusions,
+    keys,
+    orders,
+    with_sub_terms,
+)
 from jaxhllm.factors.terms import (
     Term,
     all_terms,
     closure,
-    faces,
     in_order,
-    inclusions,
-    sub_terms,
     sum_of_products,
 )
 from jaxhllm.hierarchical.design import Design
@@ -40,7 +50,9 @@ _AFFORDABLE = (5e10, 2**24)
 _POSSIBLE = (5e12, 2**27)
 # A scan that costs no more than this many evaluations of the loss is affordable at any size.
 _AFFORDABLE_EVALUATIONS = 64
-_FIRST_SUSPECTS = 200
+_FIRST_SUSPECTS, _MORE_SUSPECTS = 200, 5
+# A higher term has more cells than any limit allows, and its weight could overflow.
+_HIGHEST_ORDER = 32
 _SWEEPS = 50
 _GUESSING_SWEEPS, _GUESSED_SHARE = 8, 0.01
 _BOUND_STEPS, _BOUND_MARGIN = 8, 1e-3
@@ -109,14 +121,21 @@ class Search:
             return f"{complete}, and those{cap} whose sub-terms are all active"
         return f"{complete}, and those{cap} that add one variable to an active term"
 
-    def tests(self, term: Term, active: Set[Term]) -> bool:
-        if not self.design.allows(term):
-            return False
-        if len(term) <= self.complete_order:
-            return True
+    def tests(self, terms: Terms, active: Keys) -> Bool[np.ndarray, " terms"]:
+        variables = len(self.design.columns)
         if self.frozen is not None:
-            return term in self.frozen
-        return (all if self.name == "boundary" else any)(face in active for face in faces(term))
+            reached = among(keys(terms, variables), self._frozen_keys)
+        else:
+            faces, real = among(face_keys(terms, variables), active), terms < variables
+            reached = (faces | ~real).all(axis=1) if self.name == "boundary" else (faces & real).any(axis=1)
+        tested = reached | (orders(terms, variables) <= self.complete_order)
+        for forbidden in self.design.forbidden:
+            tested &= np.isin(terms, list(forbidden)).sum(axis=1) < len(forbidden)
+        return tested
+
+    @cached_property
+    def _frozen_keys(self) -> Keys:
+        return self.design.keys(self.frozen or ())
 
 
 @dataclass(frozen=True)
@@ -143,6 +162,15 @@ class Scan:
         """The same solution on other rows."""
         return Scan(self.search, self.problem.with_rows(rows), self.params, self.active, self.dtype)
 
+    def within(self, frozen: Search) -> "Scan":
+        """The same solution under a frozen search. Terms that it does not test no longer count as active."""
+        active = {
+            term
+            for term in self.active
+            if len(term) <= frozen.complete_order or term in (frozen.frozen or ())
+        }
+        return Scan(frozen, self.problem, self.params, active, self.dtype)
+
     def loss(self) -> float:
         """The loss at this solution, in full precision."""
         gradients = self._up_to(2) if self.search.on_grid else None
@@ -160,49 +188,66 @@ class Scan:
         """
         least, sweeps = (_GUESSED_SHARE * lam, _GUESSING_SWEEPS) if least is None else (least, _SWEEPS)
         gradients = self._up_to(self.search.complete_order if thorough else 2)
-        failing, suspects = (term for term, _ in self._failing(lam, gradients)), []
+        design, wanted = self.search.design, max(_FIRST_SUSPECTS, 2 * len(self.active))
+        variables, known = len(design.columns), design.keys(working)
         # The worst few usually settle it. Only to prove that nothing enters must all be looked at.
-        while batch := list(islice(failing, max(_FIRST_SUSPECTS, 2 * len(self.active), 4 * len(suspects)))):
-            suspects += batch
-            if all(term in working for term in suspects):
+        for suspects in self._failing(lam, gradients, wanted):
+            if among(keys(suspects, variables), known).all():
                 continue
-            terms = in_order(closure(suspects) - self.active)
-            norms = gradients.norms[[gradients.index(term) for term in terms]]
-            moves = _proximal_step(self.search.design, terms, norms, lam, sweeps)
-            moved = (index for index in np.argsort(-moves, kind="stable")[: np.sum(moves > least)])
-            if found := {terms[index]: float(moves[index]) for index in moved if terms[index] not in working}:
-                return found
+            terms = with_sub_terms(suspects, variables, self._active_keys)
+            moves = _proximal_step(design, terms, gradients.norms(terms), lam, sweeps)
+            moved = np.flatnonzero((moves > least) & ~among(keys(terms, variables), known))
+            if len(moved := moved[np.argsort(-moves[moved], kind="stable")]):
+                return dict(zip(as_tuples(terms[moved], variables), moves[moved].tolist(), strict=True))
         return {}
 
     def entry_lam(self) -> float:
         """The largest lam at which some tested term would enter."""
         design, gradients = self.search.design, self._up_to(self.search.complete_order)
-        worst, lam = next(self._failing(0.0, gradients), ((), 0.0))
-        if len(worst) <= 2 or design.options.penalty != "hierarchical":
-            return lam
+        variables, worst = len(design.columns), next(self._failing(0.0, gradients, 1))
+        if not len(worst):
+            return 0.0
+        norm, parts = float(gradients.norms(worst)[0]), with_sub_terms(worst, variables, design.keys([]))
+        if len(parts) == 1 or design.options.penalty != "hierarchical":
+            return norm / float(design.term_weights(worst)[0])
         # A higher term must also lift its sub-terms' groups. For any step, the loss's fall over the
         # penalty's rise bounds the answer from below, and the proximal step at each bound gives a better one.
-        lam *= float(design.term_weights([worst]).sum() / design.term_weights(list(sub_terms(worst))).sum())
-        terms = in_order(closure(term for term, _ in self._failing(lam, gradients)) - self.active)
-        norms = gradients.norms[[gradients.index(term) for term in terms]]
+        lam = norm / float(design.term_weights(parts).sum())
+        terms = with_sub_terms(next(self._failing(lam, gradients, sys.maxsize)), variables, self._active_keys)
+        norms = gradients.norms(terms)
         for _ in range(_BOUND_STEPS):
             moves = _proximal_step(design, terms, norms, lam * (1 - _BOUND_MARGIN), _SWEEPS)
             if moves.any():
                 lam = max(lam, float(norms @ moves) / design.penalty(terms, moves))
         return float(lam) * (1 + _BOUND_MARGIN)
 
-    def _failing(self, lam: float, gradients: Gradients) -> Iterator[tuple[Term, float]]:
-        """Inactive terms that fail their own test, worst first, with the lam at which each passes."""
-        design, orders = self.search.design, gradients.orders
-        weights = design.order_weights(np.arange(orders.max(initial=0) + 1))
-        passing_lams = gradients.norms / weights[orders]
-        failing = np.flatnonzero((passing_lams > lam) & (orders >= 2) & (orders <= design.max_order))
-        seen = set(self.active)
-        for index in failing[np.argsort(-passing_lams[failing], kind="stable")].tolist():
-            term = gradients.term(index)
-            if term not in seen and self.search.tests(term, self.active):
-                seen.add(term)
-                yield term, float(passing_lams[index])
+    @cached_property
+    def _active_keys(self) -> Keys:
+        return self.search.design.keys(self.active)
+
+    def _failing(self, lam: float, gradients: Gradients, wanted: int) -> Iterator[Terms]:
+        """The worst inactive terms that fail their own test: as many as `wanted`, then more and more, then all."""
+        design, variables = self.search.design, len(self.search.design.columns)
+        weights, top = np.full(variables + 2, np.inf), min(design.max_order, _HIGHEST_ORDER)
+        weights[2 : top + 1] = design.order_weights(np.arange(2, top + 1))
+        indices, passing_lams = gradients.above(weights, lam)
+        listed = 2 * wanted + len(self.active)
+        while True:
+            every = listed >= len(indices)
+            worst = (
+                np.arange(len(indices)) if every else np.sort(np.argpartition(-passing_lams, listed)[:listed])
+            )
+            terms = gradients.terms(indices[worst[np.argsort(-passing_lams[worst], kind="stable")]])
+            distinct, first = np.unique(keys(terms, variables), return_index=True)
+            terms = terms[np.sort(first[~among(distinct, self._active_keys)])]
+            terms = terms[self.search.tests(terms, self._active_keys)]
+            while len(terms) > wanted:
+                yield terms[:wanted]
+                wanted *= _MORE_SUSPECTS
+            if every:
+                yield terms
+                return
+            listed *= _MORE_SUSPECTS
 
     def _up_to(self, complete_order: int) -> Gradients:
         design = self.search.design
@@ -216,20 +261,19 @@ class Scan:
                 if self.search.frozen is None:
                     parents.update(term for term in self.active if len(term) < design.max_order)
                 else:
-                    inactive = closure(self.search.frozen - self.active)
-                    parents.update(face for term in inactive for face in faces(term))
+                    parents.update(closure(term[:-1] for term in self.search.frozen - self.active))
                 self._gradients[key] = extension_gradients(
-                    self.problem, self.params, in_order(parents), self.dtype
+                    self.problem, self.params, as_array(in_order(parents), len(singles)), self.dtype
                 )
         return self._gradients[key]
 
 
 def _proximal_step(
-    design: Design, terms: list[Term], norms: np.ndarray, lam: float, sweeps: int
+    design: Design, terms: Terms, norms: np.ndarray, lam: float, sweeps: int
 ) -> Float[np.ndarray, " terms"]:
     """How far a proximal gradient step of length one takes each of these inactive terms from zero."""
-    radii = lam * design.order_weights(np.array([len(term) for term in terms]))
-    group, member = inclusions(terms)
+    radii = lam * design.order_weights(orders(terms, len(design.columns)))
+    group, member = inclusions(terms, len(design.columns))
     if design.options.penalty == "group" or len(group) == len(terms):
         return np.maximum(norms - radii, 0)
     return np.asarray(
