@@ -11,6 +11,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_LEARNERS = (
+    "hierarchical",
+    "chow_liu",
+    "greedy",
+    "nodewise",
+    "separators",
+    "induction",
+    "camel",
+    "piecewise",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -86,20 +96,35 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
-        if name != "fit":
+        if name not in ("fit", "compare"):
             added.add_argument("model", type=os.path.expanduser, help="a file from 'jaxhllm fit --save'")
         return added
 
+    learners = ", ".join(_LEARNERS)
     fit = command("fit", "learn a model from a CSV file, and print its terms")
     _add_table(fit)
+    fit.add_argument("--learner", choices=_LEARNERS, metavar="NAME", help=f"{learners} (default: the first)")
     fit.add_argument("--lam", type=float, help="the penalty's strength (default: by held-out score)")
     fit.add_argument("--goal", choices=["prediction", "structure"], help="structure keeps few false terms")
     fit.add_argument("--loss", choices=["auto", "exact", "pseudo"], help="which likelihood to maximise")
     fit.add_argument("--max-order", type=int, metavar="N", help="the most columns in one term")
-    fit.add_argument("--missing", choices=["use", "level", "drop", "refuse"], help="for incomplete rows")
-    fit.add_argument("--seed", type=int, default=0, help="for the held-out split (default: 0)")
-    _add_list(fit, "--drop", "COLUMN", "leave these columns out")
-    _add_list(fit, "--bin", "COLUMN[=BINS]", "cut numbers into levels: age, age=3 or age=35,55")
+
+    compare = command("compare", "fit several learners to a CSV file, and score them on held-out rows")
+    _add_table(compare)
+    compare.add_argument(
+        "--learners", nargs="+", choices=_LEARNERS, metavar="NAME", help=f"any of {learners}"
+    )
+    compare.add_argument(
+        "--cross-validate", action="store_true", help="score all five folds, and not just one"
+    )
+
+    for learning in (fit, compare):
+        learning.add_argument(
+            "--missing", choices=["use", "level", "drop", "refuse"], help="for incomplete rows"
+        )
+        learning.add_argument("--seed", type=int, default=0, help="for the held-out split (default: 0)")
+        _add_list(learning, "--drop", "COLUMN", "leave these columns out")
+        _add_list(learning, "--bin", "COLUMN[=BINS]", "cut numbers into levels: age, age=3 or age=35,55")
     _add_file(fit, "--save", "save the model")
     _add_file(fit, "--plot", "draw the terms, as .png, .svg or .pdf")
 

@@ -1,5 +1,6 @@
 """What each command of the command line does."""
 
+import inspect
 import sys
 from argparse import Namespace
 from collections.abc import Hashable, Iterable
@@ -29,17 +30,18 @@ def fit(options: Namespace) -> None:
         if Path(options.plot).suffix.lower() not in _PICTURE_FORMATS:
             raise ValueError(f"--plot {options.plot} needs a name that ends in {listed(_PICTURE_FORMATS)}.")
         pyplot().switch_backend("agg")
-    table = _read(options, drop=options.drop or ())
-    counts = _counts(options.counts, table)
-    bins = dict(_bins(request, table.columns) for request in options.bin or ())
-    table = bin_columns(table, bins=bins, counts=counts) if bins else table
-    chosen = {name: getattr(options, name) for name in ("lam", "goal", "loss", "max_order", "missing")}
-    model = hllm.fit(
-        table,
-        counts=np.ones(len(table)) if options.counts == "" else counts,
-        seed=options.seed,
-        **{name: value for name, value in chosen.items() if value is not None},
-    )
+    name = options.learner or "hierarchical"
+    learner = hllm.fit if name == "hierarchical" else getattr(hllm.graphs, name)
+    chosen = _given_options(options, "lam", "goal", "loss", "max_order", "missing", "seed")
+    if learner is not hllm.fit:
+        taken = inspect.signature(learner).parameters
+        if others := [option for option in chosen if option not in (*taken, "seed")]:
+            raise ValueError(
+                f"--{others[0].replace('_', '-')} does not apply to --learner {name}. Leave it out."
+            )
+        chosen = {option: value for option, value in chosen.items() if option in taken}
+    table, counts = _training_rows(options)
+    model = learner(table, counts=counts, **chosen)
     # Files come first, so that a reader who closes the pipe does not lose them.
     if options.save:
         model.save(options.save)
@@ -47,6 +49,12 @@ def fit(options: Namespace) -> None:
         plots.graph(model)
         pyplot().savefig(options.plot, dpi=150)
     print(as_text(model.variables, model.strengths, model.report, most=None))
+
+
+def compare(options: Namespace) -> None:
+    table, counts = _training_rows(options)
+    chosen = _given_options(options, "learners", "cross_validate", "missing", "seed")
+    print(hllm.graphs.compare(table, counts=counts, **chosen))
 
 
 def score(options: Namespace) -> None:
@@ -89,6 +97,18 @@ def query(options: Namespace) -> None:
         table = _beside(answer.index.to_frame(index=False), answer)
     _say_if_approximate(answer)
     _write(table, options.output)
+
+
+def _given_options(options: Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _training_rows(options: Namespace) -> tuple[pd.DataFrame, Any]:
+    table = _read(options, drop=options.drop or ())
+    counts = _counts(options.counts, table)
+    bins = dict(_bins(request, table.columns) for request in options.bin or ())
+    table = bin_columns(table, bins=bins, counts=counts) if bins else table
+    return table, np.ones(len(table)) if options.counts == "" else counts
 
 
 def _read(options: Namespace, **extra: Any) -> pd.DataFrame:

@@ -160,3 +160,16 @@ def test_a_closed_pipe_is_quiet():
         command = [sys.executable, "-m", "jaxhllm", "sample", "model"]
         result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_another_learner_fits_and_is_compared():
+    options = ("survey.csv", *OPTIONS[:-2])
+    fitted = run("fit", *options, "--learner", "chow_liu", "--save", "tree")
+    assert "by chow_liu" in fitted.out
+    assert hllm.load("tree").marginal("a=b")["None"] == pytest.approx(0.5)
+    assert (
+        "--lam does not apply to --learner greedy"
+        in run("fit", *options, "--learner", "greedy", "--lam", 1).err
+    )
+    compared = run("compare", *options, "--learners", "chow_liu", "induction", "--cross-validate")
+    assert {line.split()[0] for line in compared.out.splitlines()[2:]} == {"chow_liu", "induction"}

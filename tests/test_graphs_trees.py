@@ -4,6 +4,7 @@ from itertools import combinations
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import mutual_info_score
 
@@ -56,3 +57,39 @@ def test_an_unsmoothed_tree_has_the_greatest_likelihood_of_all_trees():
     assert model.terms == list(best)
     assert model.log_prob(table).mean() == pytest.approx(sum(map(information.get, best)) - entropy)
     assert model.report.objective == pytest.approx(-model.log_prob(table).mean())
+
+
+def test_a_forest_leaves_noise_out_for_rows_counts_and_weights():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.integers(0, 3, (600, 4)))
+    rows[1] = rows[1].where(rng.random(600) < 0.5, rows[0])
+    assert len(hllm.graphs.chow_liu(rows).terms) == 3
+    for table, counts in (
+        (rows, None),
+        (rows.value_counts().reset_index(), "count"),
+        (rows, 1e3 + rng.random(600)),
+    ):
+        assert hllm.graphs.chow_liu(table, counts=counts, forest=True).terms == [(0, 1)]
+
+
+def test_em_reaches_the_maximum_for_incomplete_rows():
+    rng = np.random.default_rng(0)
+    first = rng.integers(0, 2, 400)
+    rows = pd.DataFrame(
+        {"a": first, "b": first + rng.integers(0, 2, 400) * (rng.random(400) < 0.7), "same": 1}
+    )
+    rows.loc[::7, "b"] = rng.integers(0, 3, 58)
+    rows.loc[(rows.b == 0) & (rng.random(400) < 0.7), "a"] = np.nan
+    # With gaps in one column alone, the maximum has a closed form.
+    expected = pd.crosstab(rows.b, rows.a, normalize="index").mul(rows.b.value_counts(normalize=True), axis=0)
+    model = hllm.graphs.chow_liu(rows, smoothing=0)
+    np.testing.assert_allclose(model.marginal(["b", "a"]), expected.to_numpy().ravel(), atol=3e-4)
+    assert model.report.log_likelihood == pytest.approx(model.log_prob(rows).sum())
+
+
+def test_only_smoothing_allows_an_empty_cell():
+    rows = [[0, 0], [1, 1], [1, 0]]
+    assert hllm.graphs.chow_liu(rows, smoothing=0).marginal([0, 1])[0, 1] == 0
+    assert hllm.graphs.chow_liu(rows).marginal([0, 1]).tolist() == pytest.approx(
+        [5 / 16, 1 / 16, 5 / 16, 5 / 16]
+    )

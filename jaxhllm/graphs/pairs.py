@@ -1,6 +1,6 @@
 """The two-way tables of all pairs of columns at once, and their mutual information."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
@@ -10,12 +10,12 @@ from jaxtyping import Float, Int
 
 from jaxhllm.arrays import ragged, starts
 from jaxhllm.data.variables import MISSING
+from jaxhllm.graphs.batches import chunks
 
 # The tables of all pairs then take two gigabytes.
 MAX_TOTAL_LEVELS = 16_000
-_CHUNK_CELLS = 2**22
-# A product costs a multiplication for each cell of a table, and counting costs as much as this many.
-_MOST_CELLS_FOR_PRODUCTS = 200
+# A product costs a multiplication for each cell of a table. Past this many levels a column, counting is quicker.
+_MOST_DEGREES = 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ def pair_tables(
     # A gap is counted as one more level, before the others, and then left out.
     gaps = codes.min(axis=0, initial=0) == MISSING
     shifted, extended = (codes + gaps if gaps.any() else codes).T, lengths + gaps
-    count = _by_products if (extended - 1).mean() ** 2 <= _MOST_CELLS_FOR_PRODUCTS else _by_counting
+    count = _by_products if (extended - 1).sum() <= _MOST_DEGREES * len(extended) else _by_counting
     counts = count(shifted, extended, weights)
     if gaps.any():
         kept = np.delete(np.arange(len(counts)), starts(extended)[gaps])
@@ -98,12 +98,6 @@ def pair_tables(
 def x_log_x(values: Float[np.ndarray, " *shape"]) -> Float[np.ndarray, " *shape"]:
     """`x log x`, which is zero at zero."""
     return values * np.log(np.maximum(values, np.finfo(values.dtype).tiny))
-
-
-def chunks(count: int, width: int) -> Iterator[slice]:
-    """Slices of `count` rows of this width, each of a few million cells."""
-    step = max(1, _CHUNK_CELLS // max(width, 1))
-    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def _by_products(

@@ -5,16 +5,30 @@ from math import log
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, read_table
+from jaxhllm.data.distinct import distinct_rows
+from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
+from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import Factors, ImpossibleCells, pack_tables
+from jaxhllm.graphs.batches import chunks
+from jaxhllm.graphs.junction import beliefs
 from jaxhllm.graphs.pairs import PairTables, pair_tables
 from jaxhllm.graphs.spanning import maximum_spanning_forest, rooted
 from jaxhllm.hierarchical.options import check_choice, check_number
+from jaxhllm.inference.elimination import eliminate, row_tables
+from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.inference.planning import Plan
+from jaxhllm.messages import warn
+from jaxhllm.model.goodness import goodness
 from jaxhllm.model.model import Model
-from jaxhllm.model.report import Report
+from jaxhllm.model.report import ConvergenceWarning, Report
+
+# A table for each column: against its parent, or alone for a root.
+Families = list[Float[np.ndarray, "*parent_levels levels"]]
 
 # Mutual information below this is rounding error.
 _NO_INFORMATION = 1e-12
+# EM stops when a round gains less than this many nats an observation for each column.
+_SETTLED, _MOST_ROUNDS = 1e-8, 2000
 
 
 def chow_liu(
@@ -27,57 +41,76 @@ def chow_liu(
 ) -> Model:
     """The tree of greatest likelihood (Chow and Liu, 1968), or with `forest` the forest of least BIC.
 
+    `smoothing` observations are spread evenly over each table. With none, an empty cell is impossible.
+
     >>> chow_liu([[0, 0, 0], [0, 0, 1], [1, 1, 1], [0, 1, 1]]).terms
     [(0, 1), (1, 2)]
     """
     check_choice("missing", missing, MissingPolicy)
     smoothing = check_number("smoothing", smoothing)
     dataset = read_table(table, counts, missing=missing)
-    tables = pair_tables(dataset.codes, dataset.variables.sizes, dataset.counts)
-    total = float(dataset.counts.sum())
-    edges = best_edges(tables, price=log(total) / 2 if forest else 0.0)
-    parents = rooted(edges, len(tables.sizes))[1]
-    probabilities = conditionals(tables, parents, smoothing)
-    loss = -sum(
-        float((_family(tables, child, parent) * np.log(np.where(table > 0, table, 1))).sum())
-        for child, (parent, table) in enumerate(zip(parents, probabilities, strict=True))
-    )
+    weights, total = dataset.counts, float(dataset.counts.sum())
+    # As in `fit`, a pseudo-count is in units of one row, or of the smallest count if that is less.
+    unit = min(1.0, weights[weights > 0].min())
+    tables = pair_tables(dataset.codes, dataset.variables.sizes, weights)
+    edges = best_edges(tables, price=_price(dataset) if forest else 0.0)
+    order, parents = rooted(edges, len(tables.sizes))
+
+    families = _families(tables, parents)
+    if dataset.incomplete and missing == "use":
+        probabilities, loss, converged = _by_em(dataset, order, parents, families, smoothing * unit)
+    else:
+        probabilities, converged = conditionals(families, smoothing * unit), True
+        loss = -_log_likelihood(families, probabilities) / total
+    if not converged:
+        warn(
+            "EM did not converge: the rows say little about some edges. Drop sparse columns.",
+            ConvergenceWarning,
+        )
     report = Report(
-        learner="chow_liu", objective=loss / total, converged=True, loss="exact", observations=total
+        learner="chow_liu",
+        details=(("shape", "forest" if forest else "tree"), ("smoothing", smoothing)),
+        objective=loss,
+        converged=converged,
+        loss="exact",
+        observations=total,
+        incomplete=dataset.incomplete,
+        missing=missing,
+        **goodness(
+            loss,
+            weights,
+            parameters=sum(own.size - own.size // own.shape[-1] for own in families),
+            cells=None,
+        ),
     )
     return Model(dataset.variables, tree_factors(parents, probabilities), report)
 
 
 def best_edges(tables: PairTables, *, price: float = 0.0) -> Int[np.ndarray, "edges 2"]:
-    """The forest of greatest log-likelihood, less `price` nats for each free parameter."""
-    information = tables.mutual_information()
-    gains = tables.totals * np.where(information > _NO_INFORMATION, information, 0.0)
+    """The forest of greatest log-likelihood, less `price` nats for each free parameter.
+
+    Columns that share few rows show information by chance, so they pay BIC's price for the rows they lack.
+    """
+    information, most = tables.mutual_information(), tables.totals.max()
     free = np.add.reduceat(np.diag(tables.counts) > 0, tables.first, dtype=int) - 1
-    return maximum_spanning_forest(gains - price * np.outer(free, free))
+    scarcity = np.round(most / np.maximum(tables.totals, 1e-12 * most) - 1, 9)
+    charges = price + scarcity * (price or log(max(most, 1)) / 2)
+    gains = most * information - charges * np.outer(free, free)
+    return maximum_spanning_forest(np.where(information > _NO_INFORMATION, gains, 0))
 
 
-def conditionals(
-    tables: PairTables, parents: Int[np.ndarray, " variables"], smoothing: float
-) -> list[Float[np.ndarray, "*parent_levels levels"]]:
-    """Each column's distribution given its parent, with `smoothing` observations spread over each table."""
-    found = []
-    for child, parent in enumerate(parents):
-        family = _family(tables, child, parent)
-        family = family + smoothing / family.size
-        family = np.where(family.any(axis=-1, keepdims=True), family, 1.0)
-        found.append(family / family.sum(axis=-1, keepdims=True))
-    return found
+def conditionals(families: Families, smoothing: float) -> Families:
+    """Each column's distribution given its parent, with a count of `smoothing` spread over each table."""
+    smoothed = (family + smoothing / family.size for family in families)
+    filled = (np.where(family.any(axis=-1, keepdims=True), family, 1.0) for family in smoothed)
+    return [family / family.sum(axis=-1, keepdims=True) for family in filled]
 
 
-def tree_factors(
-    parents: Int[np.ndarray, " variables"], probabilities: list[Float[np.ndarray, "*parent_levels levels"]]
-) -> tuple[Factors, ...]:
+def tree_factors(parents: Int[np.ndarray, " variables"], probabilities: Families) -> tuple[Factors, ...]:
     """The factors of a tree of conditional tables. A probability of zero becomes an impossible cell."""
     scopes = [(child,) if parent < 0 else (parent, child) for child, parent in enumerate(parents.tolist())]
     pairs = list(zip(scopes, probabilities, strict=True))
-    factors: list[Factors] = [
-        *pack_tables((scope, np.log(np.where(table > 0, table, 1.0))) for scope, table in pairs)
-    ]
+    factors: list[Factors] = [*pack_tables((scope, _finite_log(table)) for scope, table in pairs)]
     for order in (1, 2):
         empty = [
             (scope, cell)
@@ -90,5 +123,53 @@ def tree_factors(
     return tuple(factors)
 
 
-def _family(tables: PairTables, child: int, parent: int) -> Float[np.ndarray, "*parent_levels levels"]:
-    return tables.margin(child) if parent < 0 else tables.table(parent, child)
+def _price(dataset: Dataset) -> float:
+    """BIC's price of a parameter, in the units of the counts."""
+    from jaxhllm.graphs.study import Study, pairwise_options
+
+    observations = Study(dataset, pairwise_options(loss="pseudo")).observations
+    return log(observations) / 2 * dataset.counts.sum() / observations
+
+
+def _families(tables: PairTables, parents: Int[np.ndarray, " variables"]) -> Families:
+    return [
+        tables.margin(own) if parent < 0 else tables.table(parent, own) for own, parent in enumerate(parents)
+    ]
+
+
+def _finite_log(table: np.ndarray) -> np.ndarray:
+    return np.log(np.where(table > 0, table, 1.0))
+
+
+def _log_likelihood(families: Families, probabilities: Families) -> float:
+    return sum(
+        float(np.sum(own * _finite_log(table))) for own, table in zip(families, probabilities, strict=True)
+    )
+
+
+def _by_em(
+    dataset: Dataset, order: np.ndarray, parents: np.ndarray, families: Families, smoothing: float
+) -> tuple[Families, float, bool]:
+    """The tables of greatest likelihood for incomplete rows, their mean loss, and whether they settled."""
+    sizes, total = dataset.variables.sizes, dataset.counts.sum()
+    codes, places = distinct_rows(dataset.codes, sizes)
+    counts = np.bincount(places, dataset.counts)
+    gaps = (codes == MISSING).any(axis=1) & (counts > 0)
+    known = _families(pair_tables(codes[~gaps], sizes, counts[~gaps]), parents)
+    codes, counts = codes[gaps], counts[gaps]
+    # Children go before their parents, so that each clique is a family.
+    plan = Plan(tuple(order[::-1].tolist()), 0, sum(family.size for family in families))
+    # A cell that starts at zero would stay there.
+    probabilities, last, rounds = conditionals(families, smoothing or counts.min()), np.inf, 1
+    while True:
+        graph = FactorGraph.of(tree_factors(parents, probabilities), sizes)
+        families, loss = [own.copy() for own in known], -_log_likelihood(known, probabilities)
+        for part in chunks(len(codes), plan.cells):
+            eliminated = eliminate(row_tables(graph, plan, codes[part]), plan, trace=True)
+            loss -= np.sum(counts[part] * eliminated.result)
+            for child, (_, shares) in zip(plan.order, beliefs(eliminated.cliques), strict=True):
+                families[child] += (shares * counts[part]).sum(axis=-1).T.reshape(families[child].shape)
+        settled = abs(last - loss) < _SETTLED * total * len(sizes)
+        if settled or rounds == _MOST_ROUNDS:
+            return probabilities, float(loss / total), bool(settled)
+        probabilities, last, rounds = conditionals(families, smoothing), loss, rounds + 1

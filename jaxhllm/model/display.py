@@ -62,14 +62,26 @@ def _parts(
     heading = [
         f"Log-linear model of {len(variables)} columns with {len(strengths)} term{'s' * (len(strengths) != 1)}"
         + (f" ({by_order})" if orders else ""),
-        f"lam {report.lam:.4g}, {report.loss} loss, objective {report.objective:.6f}, "
-        + (f"optimal over {report.proved}" if report.converged else "NOT CONVERGED"),
+        _method(report),
         *_findings(report),
     ]
     strongest = sorted(strengths, key=lambda term: -round(strengths[term], 6))
     rows = [(term_label(term), f"{strengths[term]:.4f}") for term in strongest[:most]]
     hidden = len(strongest) - len(rows)
     return heading, rows, [f"... and {hidden} weaker terms; model.strengths has them all"] if hidden else []
+
+
+def _method(report: Report) -> str:
+    loss = f"{report.loss} loss, objective {report.objective:.6f}"
+    if report.learner == "hierarchical":
+        proved = f"optimal over {report.proved}" if report.converged else "NOT CONVERGED"
+        return f"lam {report.lam:.4g}, {loss}, {proved}"
+    settings = ", ".join(
+        f"{name} {value if isinstance(value, str) else format(value, '.6g')}"
+        for name, value in report.details
+    )
+    learner = report.learner + (f" ({settings})" if settings else "")
+    return f"by {learner}, {loss}" + ("" if report.converged else ", NOT CONVERGED")
 
 
 def _findings(report: Report) -> Iterator[str]:

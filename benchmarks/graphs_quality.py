@@ -1,0 +1,27 @@
+"""The learners' held-out scores, and maximum entropy against maximum likelihood.
+
+python benchmarks/graphs_quality.py DATA [TABLE ...]
+"""
+
+import sys
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+from harness import read
+
+import jaxhllm as hllm
+
+LEARNERS = ["chow_liu", "greedy", "nodewise", "separators", "induction", "camel", "hierarchical"]
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    for name in sys.argv[2:] or ["coronary", "votes", "sachs", "nltcs.train", "splice", "news100"]:
+        table = read(folder, name)
+        if name == "coronary":
+            model = hllm.graphs.maximum_entropy(hllm.graphs.marginals(table, counts="count"))
+            best = hllm.fit_terms(table, combinations(model.levels, 2), counts="count")
+            gap = np.abs(model.log_prob(table) - best.log_prob(table)).max()
+            print(f"{name}: maximum entropy is within {gap:.1e} of fit_terms in every log-probability")
+        else:
+            print(name, hllm.graphs.compare(table, LEARNERS), sep="\n", flush=True)

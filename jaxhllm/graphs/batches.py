@@ -1,0 +1,27 @@
+"""Large jobs in parts of bounded size."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+_CHUNK_CELLS = 2**22
+
+
+def chunks(count: int, width: int) -> Iterator[slice]:
+    """Slices of `count` rows of this width, each of a few million cells."""
+    step = max(1, _CHUNK_CELLS // max(width, 1))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def in_batches(kernel: Callable[..., Any], length: int, *arrays: np.ndarray) -> Any:
+    """Call a kernel on `length` rows of the arrays at a time, so that it is compiled once, and join the results.
+
+    >>> in_batches(lambda values: 2 * values, 2, np.arange(3)).tolist()
+    [0, 2, 4]
+    """
+    count = len(arrays[0])
+    parts = (np.minimum(np.arange(first, first + length), count - 1) for first in range(0, count, length))
+    results = [kernel(*(array[part] for array in arrays)) for part in parts]
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *results)

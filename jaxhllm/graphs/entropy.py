@@ -1,0 +1,256 @@
+"""The distribution of greatest entropy with given marginals and moments, exactly or by local approximations."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+from scipy.sparse import block_diag, csr_array, eye_array, vstack
+
+from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
+from jaxhllm.data.variables import Variables
+from jaxhllm.factors.tensors import Factors, pack_tables
+from jaxhllm.factors.terms import Term, closure
+from jaxhllm.graphs.clusters import Clusters
+from jaxhllm.graphs.dual import Dual, DualFit, indicators
+from jaxhllm.graphs.junction import Junction
+from jaxhllm.graphs.neighbours import greedy_edges
+from jaxhllm.graphs.study import Study
+from jaxhllm.graphs.targets import (
+    ROUNDING,
+    Levels,
+    Marginals,
+    Target,
+    check_overlaps,
+    count_cells,
+    find_scopes,
+    read_targets,
+)
+from jaxhllm.hierarchical.constraints import as_factors
+from jaxhllm.hierarchical.options import check_choice, check_number
+from jaxhllm.messages import warn
+from jaxhllm.model.model import Model
+from jaxhllm.model.report import ConvergenceWarning, Report
+
+Method = Literal["exact", "piecewise", "camel", "bethe"]
+Terms = Iterable[Sequence[Hashable]] | int | None
+
+# The cells of all cliques, and of each target's clique: twenty binary columns with all their pairs.
+MAX_EXACT_CELLS, MAX_EXACT_WORK = 2**21 + 2**10, 2**26
+_TOLERANCE = 1e-9
+# No entropy is negative, so a dual objective below this proves that the targets cannot be met.
+_IMPOSSIBLE = -1e-6
+_MOST_BETHE_ROUNDS, _BETHE_SETTLED = 500, 1e-7
+_MOST_NAMED = 12
+
+
+def maximum_entropy(
+    marginals: Marginals = (),
+    *,
+    moments: Mapping[Any, float] | None = None,
+    levels: Levels = None,
+    slack: float = 0.0,
+    method: Method = "exact",
+) -> Model:
+    """The model of greatest entropy whose marginals and moments are these, each to within `slack`.
+
+    A marginal is a Series or cross-tabulation of counts or shares, whose axes name its columns. A moment is
+    the mean of a product of columns with numeric `levels`, such as `{("a",): 0.1, ("a", "b"): 0.3}`.
+    The other methods never form the joint distribution, so they take any number of columns.
+
+    >>> die = maximum_entropy(moments={"face": 4.5}, levels=range(1, 7))
+    >>> die.marginal("face").round(3).tolist()
+    [0.054, 0.079, 0.114, 0.165, 0.24, 0.347]
+    """
+    check_choice("method", method, Method)
+    slack = check_number("slack", slack)
+    variables, targets = read_targets(marginals, {} if moments is None else moments, levels)
+    check_overlaps(targets, variables, slack)
+    return _fit(variables, targets, slack, method)
+
+
+def piecewise(
+    table: TableLike,
+    terms: Terms = None,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    seed: int = 0,
+) -> Model:
+    """Fit each term to its own counts, as if there were no other. The default terms are those of `greedy`.
+
+    >>> piecewise([[0, 0], [0, 1], [1, 1]], [(0, 1)]).terms
+    [(0, 1)]
+    """
+    return _from_rows(Study.read(table, counts, missing, loss="pseudo", seed=seed), terms, "piecewise")
+
+
+def camel(
+    table: TableLike,
+    terms: Terms = None,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    bethe: bool = True,
+    seed: int = 0,
+) -> Model:
+    """`piecewise`, with terms that agree where they overlap, and with `bethe` count their overlap once.
+
+    >>> model = camel([[0, 0, 1], [0, 1, 1], [1, 1, 0]] * 1000, [(0, 1), (1, 2)])
+    >>> model.marginal(1).round(3).tolist()
+    [0.333, 0.667]
+    """
+    study = Study.read(table, counts, missing, loss="pseudo", seed=seed)
+    return _from_rows(study, terms, "bethe" if bethe else "camel")
+
+
+def _from_rows(study: Study, terms: Terms, method: Method) -> Model:
+    """One observation is spread over each table, which keeps them consistent and their weights finite."""
+    design, variables = study.design, study.design.variables
+    if terms is None:
+        cases = study.completed(greedy_edges)
+        scopes = [design.in_table(edge) for edge in sorted(greedy_edges(cases))]
+    else:
+        scopes = [tuple(sorted(scope)) for scope in find_scopes(variables, terms)]
+        edges = {
+            term for term in closure(design.find(variables.named(own)) for own in scopes) if len(term) == 2
+        }
+        cases = study.completed(lambda _: edges)
+    codes = np.zeros((len(variables), len(cases.shares)), np.int16)
+    codes[design.columns] = cases.codes
+    alone = [(column,) for column in sorted(set(range(len(variables))).difference(*scopes))]
+    targets = []
+    for scope in dict.fromkeys(scopes + alone):
+        counts = count_cells(codes, cases.shares * cases.observations, scope, variables.sizes)
+        targets.append(
+            Target(repr(variables.named(scope)), scope, (counts + 1 / len(counts)) / (counts.sum() + 1))
+        )
+    model = _fit(variables, targets, 0.0, method)
+    kept = ("details", "objective", "converged", "optimality", "steps", "loss")
+    fields = {name: getattr(model.report, name) for name in kept}
+    report = study.report(learner="piecewise" if method == "piecewise" else "camel", **fields)
+    return Model(variables, model.factors, report)
+
+
+def _fit(variables: Variables, targets: list[Target], slack: float, method: Method) -> Model:
+    problem = _Problem(variables.sizes, targets, slack, method)
+    found = problem.solve()
+    if found.objective < _IMPOSSIBLE or found.error > ROUNDING:
+        problem = _Problem(variables.sizes, targets, slack + ROUNDING, method)
+        found = problem.solve()
+    if found.objective < _IMPOSSIBLE:
+        raise ValueError(_contradiction(variables.sizes, targets, slack + ROUNDING, method))
+    if method == "piecewise":
+        found = problem.solve(agreeing=False)
+    elif method == "bethe":
+        found = problem.with_bethe_entropy(found)
+    if found.error > ROUNDING:
+        warn(
+            f"The marginals and moments were met only to within {found.error:.1e}, and may contradict each other. "
+            "Check them, or pass a slack.",
+            ConvergenceWarning,
+        )
+    report = Report(
+        learner="maximum_entropy",
+        details=(("method", method), ("slack", slack)),
+        lam=slack,
+        objective=found.objective,
+        converged=found.error <= ROUNDING,
+        optimality=found.error,
+        steps=found.steps,
+        loss=method,
+        observations=0.0,
+    )
+    return Model(variables, problem.factors(found), report)
+
+
+def _contradiction(sizes: Sequence[int], targets: list[Target], slack: float, method: Method) -> str:
+    """Name targets that cannot hold together, found by leaving out ever smaller runs of them."""
+    length = len(targets)
+    while length > 1:
+        length = (length + 1) // 2
+        for first in reversed(range(0, len(targets), length)):
+            rest = targets[:first] + targets[first + length :]
+            if rest and _Problem(sizes, rest, slack, method).solve().objective < _IMPOSSIBLE:
+                targets = rest
+    names = ", ".join(target.name for target in targets[:_MOST_NAMED])
+    more = f" and {len(targets) - _MOST_NAMED} more" * (len(targets) > _MOST_NAMED)
+    return (
+        f"These contradict each other, since no distribution has them all: {names}{more}. "
+        "Correct or drop one of them, or allow for error with a larger slack."
+    )
+
+
+def _junction(sizes: Sequence[int], scopes: list[Term]) -> Junction:
+    junction = Junction.of(sizes, scopes, MAX_EXACT_CELLS)
+    if junction is None or sum(map(junction.cells_around, scopes)) > MAX_EXACT_WORK:
+        raise ValueError(
+            f"These {len(sizes)} columns are too densely linked for an exact fit, whose limit is about that of "
+            "all pairs of twenty binary columns. Use method='bethe', or fewer marginals."
+        )
+    return junction
+
+
+class _Problem:
+    def __init__(self, sizes: Sequence[int], targets: list[Target], slack: float, method: Method) -> None:
+        self.sizes, self.targets, self.slack = sizes, targets, slack
+        scopes = [target.scope for target in targets]
+        self.space = _junction(sizes, scopes) if method == "exact" else Clusters(sizes, scopes)
+        values = [
+            eye_array(len(own.means)) if own.values is None else csr_array(own.values[None])
+            for own in targets
+        ]
+        self.values: Any = block_diag(values, format="csr")
+        cells = indicators(map(self.space.home, scopes), self.space.cells)
+        means = np.concatenate([target.means for target in targets])
+        is_share = np.concatenate([np.full(len(target.means), target.values is None) for target in targets])
+        # An empty cell would need an infinite weight, so it is ruled out instead.
+        self.empty = is_share & (means == 0) & (slack == 0)
+        offsets = np.where((self.empty.astype(float) @ self.values) @ cells > 0, -np.inf, 0.0)
+        kept = np.flatnonzero(~self.empty)
+        self.alone = Dual(
+            self.space.normalise, self.values[kept] @ cells, means[kept], np.full(len(kept), slack), offsets
+        )
+        self.agreeing = self.alone
+        if isinstance(self.space, Clusters):
+            self.near, far = self.space.separators()
+            links = (0, self.near.shape[0])
+            self.agreeing = replace(
+                self.alone,
+                features=vstack([self.alone.features, self.near - far], format="csr"),
+                targets=np.pad(self.alone.targets, links),
+                slacks=np.pad(self.alone.slacks, links),
+            )
+
+    def solve(self, *, agreeing: bool = True) -> DualFit:
+        dual = self.agreeing if agreeing else self.alone
+        return dual.solve(np.zeros(len(dual.targets)), _TOLERANCE, floor=_IMPOSSIBLE)
+
+    def with_bethe_entropy(self, found: DualFit) -> DualFit:
+        """Subtract the separators' entropies, by solving again with their tangents until they settle."""
+        change, steps = np.inf, found.steps
+        for _ in range(_MOST_BETHE_ROUNDS):
+            shares = self.near @ found.marginals
+            offsets = self.agreeing.offsets + self.near.T @ np.log(np.maximum(shares, _TOLERANCE**2))
+            found = replace(self.agreeing, offsets=offsets).solve(found.weights, _TOLERANCE)
+            change, steps = np.abs(self.near @ found.marginals - shares).max(initial=0), steps + found.steps
+            if change < _BETHE_SETTLED:
+                break
+        return replace(found, error=max(found.error, float(change)), steps=steps)
+
+    def factors(self, found: DualFit) -> tuple[Factors, ...]:
+        weights = np.zeros(len(self.empty))
+        weights[~self.empty] = found.weights[: np.count_nonzero(~self.empty)]
+        energies, empty = self.values.T @ weights, self.values.T @ self.empty.astype(float)
+        tables: dict[Term, np.ndarray] = {(column,): np.zeros(size) for column, size in enumerate(self.sizes)}
+        impossible, first = [], 0
+        for target in self.targets:
+            shape = [self.sizes[column] for column in target.scope]
+            own, first = slice(first, first + prod(shape)), first + prod(shape)
+            # Slack can leave a target with no weight, and so with no term.
+            if energies[own].any() or not self.slack:
+                tables[target.scope] = tables.get(target.scope, 0) + energies[own].reshape(shape)
+            cells = np.argwhere(empty[own].reshape(shape)).tolist()
+            impossible += [dict(zip(target.scope, cell, strict=True)) for cell in cells]
+        return *pack_tables(tables.items()), *as_factors(impossible, range(len(self.sizes)))

@@ -1,0 +1,268 @@
+"""Graphs of continuous columns: by separators, and as a Markov model plus sparse leftover covariances."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from math import comb, inf, log, pi, sqrt
+from typing import Any, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Bool, Float
+
+from jaxhllm.arrays import AnyArray
+from jaxhllm.data.table import TableLike, as_frame
+from jaxhllm.data.variables import listed
+from jaxhllm.graphs.independence import Criterion, MomentTests
+from jaxhllm.graphs.separation import Among, check_separation, inseparable
+from jaxhllm.hierarchical.options import check_choice, check_count, check_number
+from jaxhllm.messages import warn
+from jaxhllm.model.report import ConvergenceWarning
+from jaxhllm.solvers.interface import Scalar, Vector
+from jaxhllm.solvers.loop import minimize
+from jaxhllm.solvers.quasi_newton import QuasiNewton
+
+GaussianTest = Literal["information", "covariance"]
+Matrix = Float[np.ndarray, "variables variables"]
+
+MAX_COLUMNS = 2000
+_TOLERANCE, _MAX_STEPS = 1e-8, 5000
+# Bounds that are tried, as shares of the largest entry of the graphical lasso's precision.
+_BOUND_SHARES = np.linspace(0.95, 0.3, 14)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GaussianGraph:
+    """A normal distribution whose covariance is `inverse(precision) - residual`. Both matrices are sparse."""
+
+    mean: pd.Series
+    precision: pd.DataFrame
+    residual: pd.DataFrame
+    converged: bool
+    lam: float = 0.0
+    bound: float = inf
+
+    @property
+    def covariance(self) -> pd.DataFrame:
+        return -self.residual + np.linalg.inv(self.precision)
+
+    @property
+    def edges(self) -> list[tuple[Hashable, Hashable]]:
+        """The pairs that the Markov part links."""
+        return _pairs(self.precision)
+
+    @property
+    def residual_edges(self) -> list[tuple[Hashable, Hashable]]:
+        """The pairs with covariance that the Markov part does not explain."""
+        return _pairs(self.residual)
+
+    def log_prob(self, rows: TableLike) -> pd.Series:
+        """The log-density of each row."""
+        frame = as_frame(rows)
+        if absent := [name for name in self.mean.index if name not in frame.columns]:
+            raise ValueError(
+                f"The rows lack the column(s) {listed(absent)}. Use the names of the fitted table."
+            )
+        root = np.linalg.cholesky(self.covariance)
+        scores = np.linalg.solve(root, (_numbers(frame.loc[:, self.mean.index]) - self.mean.to_numpy()).T)
+        constant = np.log(root.diagonal()).sum() + len(root) * log(2 * pi) / 2
+        return pd.Series(-(scores**2).sum(axis=0) / 2 - constant, frame.index, name="log_prob")
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.edges)} edges and {len(self.residual_edges)} residual edges"
+        return f"Gaussian graph of {len(self.mean)} columns with {counts}"
+
+
+def gaussian_separators(
+    table: TableLike,
+    *,
+    observations: int | None = None,
+    test: GaussianTest = "information",
+    max_size: int = 2,
+    alpha: float = 0.05,
+    threshold: float | None = None,
+    among: Among = "auto",
+) -> GaussianGraph:
+    """`separators` for numeric columns, with the most likely precision matrix on the edges that it keeps.
+
+    With `observations`, the table is a covariance matrix that was estimated from that many rows.
+
+    >>> chain = [[1.0, 0.6, 0.36], [0.6, 1.0, 0.6], [0.36, 0.6, 1.0]]
+    >>> gaussian_separators(chain, observations=500).edges
+    [(0, 1), (1, 2)]
+    """
+    check_choice("test", test, GaussianTest)
+    check_separation(max_size, alpha, threshold, among)
+    moments = _Moments.read(table, observations)
+    count, bounds = len(moments.mean), np.zeros(moments.scales.shape)
+    together = np.full(bounds.shape, float(moments.observations))
+    criterion = Criterion(test, alpha / max(comb(count, 2), 1), threshold, together)
+    for a, b in inseparable(
+        MomentTests(moments.correlations, np.ones(count, int), criterion), max_size, among
+    )[0]:
+        bounds[a, b] = bounds[b, a] = inf
+    precision, converged = _solve(moments.correlations, np.zeros(bounds.shape), bounds, np.eye(count))
+    return moments.graph(precision, np.zeros(bounds.shape), converged)
+
+
+def decompose_covariance(
+    table: TableLike,
+    *,
+    observations: int | None = None,
+    lam: float | None = None,
+    bound: float | None = None,
+    standardize: bool = True,
+) -> GaussianGraph:
+    """Split a covariance into a sparse Markov model and sparse leftovers (Janzamin and Anandkumar, 2014).
+
+    The precision J minimises `trace(S J) - log det J + lam * sum |J_ij|` with every `|J_ij| <= bound`, off the
+    diagonal. What the bound holds back is the residual. By default lam is `2 sqrt(log(columns) / rows)`, and
+    the bound is chosen by BIC. `bound=math.inf` is the graphical lasso. With `standardize`, both apply to
+    columns of unit variance. With `observations`, the table is a covariance matrix from that many rows.
+
+    >>> graph = decompose_covariance([[1.0, 0.6], [0.6, 1.0]], observations=500, lam=0, bound=0.5)
+    >>> graph.precision.loc[0, 1].item(), graph.residual_edges
+    (-0.5, [(0, 1)])
+    """
+    moments = _Moments.read(table, observations)
+    count, correlations = len(moments.mean), moments.correlations
+    units = np.ones((count, count)) if standardize else moments.scales
+    if lam is None:
+        lam = 2 * sqrt(log(count) / moments.observations) * float(units.diagonal().mean())
+    lams = check_number("lam", lam) / units
+
+    def split(bound: float, start: Matrix) -> tuple[Matrix, Matrix, bool, float]:
+        precision, converged = _solve(correlations, lams, bound * units, start)
+        held = (np.abs(precision) >= bound * units) & ~np.eye(count, dtype=bool)
+        multipliers = np.linalg.inv(precision) - correlations - lams * np.sign(precision)
+        residual = np.where(held & (np.abs(multipliers) > count * _TOLERANCE), multipliers, 0.0)
+        return precision, (residual + residual.T) / 2, converged, bound
+
+    best = split(inf if bound in (None, inf) else check_number("bound", bound, positive=True), np.eye(count))
+    if bound is None and (largest := np.abs(np.triu(best[0] / units, 1)).max()):
+        found = best
+        for share in _BOUND_SHARES:
+            found = split(share * largest, found[0])
+            best = min(best, found, key=lambda each: moments.bic(*each[:2]))
+    if moments.bic(*best[:2]) == inf:
+        raise ValueError(
+            f"With bound={bound!r} the two parts add up to no covariance matrix. Raise the bound."
+        )
+    return moments.graph(*best[:3], lam=float(lam), bound=float(best[3]))
+
+
+@dataclass(frozen=True, eq=False)
+class _Moments:
+    mean: pd.Series
+    correlations: Matrix
+    scales: Matrix
+    """The products of the standard deviations."""
+    observations: int
+
+    @classmethod
+    def read(cls, table: TableLike, observations: int | None) -> Self:
+        frame = as_frame(table)
+        if not 1 <= frame.shape[1] <= MAX_COLUMNS or frame.empty:
+            raise ValueError(f"The table has shape {frame.shape}. Pass rows of 1 to {MAX_COLUMNS:,} columns.")
+        values = _numbers(frame)
+        symmetric = values.shape[0] == values.shape[1] and np.allclose(values, values.T, atol=0)
+        if observations is None:
+            if symmetric and len(values) > 1:
+                raise ValueError(
+                    "The table seems to be a covariance matrix. Pass observations=, its number of rows."
+                )
+            mean, observations = values.mean(axis=0), len(values)
+            covariance = np.atleast_2d(np.cov(values.T, bias=True)) * (np.ptp(values, axis=0) > 0)
+        else:
+            check_count("observations", observations, least=2)
+            if not symmetric:
+                raise ValueError(
+                    "With observations=, the table must be a symmetric matrix. Leave it out for rows."
+                )
+            mean, covariance = np.zeros(len(values)), (values + values.T) / 2
+        if len(constant := frame.columns[covariance.diagonal() <= 0]):
+            raise ValueError(f"Column(s) {listed(constant)} do not vary, so they have no density. Drop them.")
+        scales = np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal()))
+        if symmetric and np.linalg.eigvalsh(covariance / scales)[0] < -1e-11:
+            raise ValueError(
+                "The matrix has a negative eigenvalue, so it is no covariance. Pass the rows instead."
+            )
+        return cls(pd.Series(mean, frame.columns), covariance / scales, scales, observations)
+
+    def bic(self, precision: Matrix, residual: Matrix) -> float:
+        """An entry at the bound is not free, and its residual takes its place."""
+        values, vectors = np.linalg.eigh(np.linalg.inv(precision) - residual)
+        if values[0] <= 0:
+            return inf
+        deviance = np.sum(np.log(values) + np.sum(vectors * (self.correlations @ vectors), axis=0) / values)
+        return self.observations * deviance + log(self.observations) * np.count_nonzero(np.triu(precision))
+
+    def graph(self, precision: Matrix, residual: Matrix, converged: bool, **settings: float) -> GaussianGraph:
+        if not converged:
+            warn(
+                "The precision matrix did not converge, and may have no optimum. Drop a column that others "
+                "determine, or use decompose_covariance with a larger lam.",
+                ConvergenceWarning,
+            )
+        names = self.mean.index
+        frames = (
+            pd.DataFrame(each, names, names) for each in (precision / self.scales, residual * self.scales)
+        )
+        return GaussianGraph(self.mean, next(frames), next(frames), converged, **settings)
+
+
+class _BoundedLasso(eqx.Module):
+    lams: Float[AnyArray, " size"]
+    bounds: Float[AnyArray, " size"]
+
+    def value(self, x: Vector) -> Scalar:
+        return jnp.sum(self.lams * jnp.abs(x))
+
+    def start_prox(self, x: Vector) -> Scalar:
+        return jnp.zeros((), x.dtype)
+
+    def prox(self, x: Vector, step: Scalar, memory: Scalar) -> tuple[Vector, Scalar, Scalar]:
+        return jnp.sign(x) * jnp.clip(jnp.abs(x) - step * self.lams, 0, self.bounds), memory, memory
+
+
+def _solve(correlations: Matrix, lams: Matrix, bounds: Matrix, start: Matrix) -> tuple[Matrix, bool]:
+    diagonal = np.eye(len(start), dtype=bool)
+    bounds = np.where(diagonal, inf, bounds)
+    start = np.clip(start, -bounds, bounds)
+    start = start if np.linalg.eigvalsh(start)[0] > 1e-6 else np.eye(len(start))
+    with jax.enable_x64(True):
+        penalty = _BoundedLasso(np.where(diagonal, 0, lams).ravel(), bounds.ravel())
+        precision, converged = jax.device_get(_most_likely(correlations, penalty, start))
+    return (precision + precision.T) / 2, bool(converged)
+
+
+@jax.jit
+def _most_likely(correlations: Any, penalty: _BoundedLasso, start: Any) -> tuple[Array, Bool[Array, ""]]:
+    def smooth(x: Vector) -> tuple[Scalar, Vector]:
+        # A matrix that is not positive definite gives NaN, from which the solver steps back.
+        root = jnp.linalg.cholesky(x.reshape(start.shape))
+        gradient = correlations - jax.scipy.linalg.cho_solve((root, True), jnp.eye(len(root)))
+        value = jnp.sum(correlations.ravel() * x) - 2 * jnp.sum(jnp.log(jnp.diagonal(root)))
+        return value, ((gradient + gradient.T) / 2).ravel()
+
+    tolerance = _TOLERANCE * len(start)
+    found = minimize(
+        smooth, penalty, start.ravel(), solver=QuasiNewton(), tolerance=tolerance, max_steps=_MAX_STEPS
+    )
+    return found.x.reshape(start.shape), found.converged
+
+
+def _numbers(frame: pd.DataFrame) -> Float[np.ndarray, "rows variables"]:
+    if text := [name for name, column in frame.infer_objects().items() if column.dtype.kind not in "biuf"]:
+        raise ValueError(f"Column(s) {listed(text)} are not numbers. Drop them, or use graphs.separators.")
+    values = frame.to_numpy(float, na_value=np.nan)
+    if len(gaps := frame.columns[np.flatnonzero(~np.isfinite(values).all(axis=0))]):
+        raise ValueError(f"Column(s) {listed(gaps)} have missing or infinite values. Drop those rows.")
+    return values
+
+
+def _pairs(matrix: pd.DataFrame) -> list[tuple[Hashable, Hashable]]:
+    names = matrix.columns.tolist()
+    return [(names[a], names[b]) for a, b in np.argwhere(np.triu(matrix, 1))]

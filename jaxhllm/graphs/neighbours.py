@@ -1,0 +1,97 @@
+"""Each column's neighbours by forward-backward selection in its regression on the others."""
+
+from math import log
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
+from jaxhllm.factors.terms import Term
+from jaxhllm.graphs.regressions import Features, Regressions
+from jaxhllm.graphs.stepwise import Lanes, Losses, Params, Stepwise, check_search
+from jaxhllm.graphs.study import Cases, Rule, Study, joined
+from jaxhllm.hierarchical.options import LossName, check_choice, check_number
+from jaxhllm.model.model import Model
+
+# In nats for all observations. It only gives separable rows a finite fit.
+_RIDGE = 0.01
+# Fits are right to about this share of the price of a neighbour.
+_ACCURACY = 1e-3
+_TIGHTEST = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
+
+
+def greedy(
+    table: TableLike,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    rule: Rule = "or",
+    threshold: float | None = None,
+    backward: float = 0.5,
+    max_degree: int | None = None,
+    loss: LossName = "auto",
+    seed: int = 0,
+) -> Model:
+    """Find each column's neighbours by forward-backward selection, and join those that either, or both, keep.
+
+    A neighbour must improve the column's mean conditional log-likelihood by `threshold`, which by default
+    is its price under the extended BIC. The edges' weights are then fitted together, by `loss`.
+
+    >>> greedy([[a, a, b] for a in (0, 1) for b in (0, 1)] * 20).terms
+    [(0, 1)]
+    """
+    check_choice("rule", rule, Rule)
+    check_search(backward, "max_degree", max_degree)
+    threshold = None if threshold is None else check_number("threshold", threshold, positive=True)
+
+    def learn(cases: Cases) -> set[Term]:
+        return greedy_edges(cases, rule=rule, threshold=threshold, backward=backward, max_degree=max_degree)
+
+    study = Study.read(table, counts, missing, loss=loss, seed=seed)
+    edges = learn(study.completed(learn))
+    return study.fitted(edges, "greedy", rule=rule, threshold=threshold or "extended BIC")
+
+
+def greedy_edges(
+    cases: Cases,
+    *,
+    rule: Rule = "or",
+    threshold: float | None = None,
+    backward: float = 0.5,
+    max_degree: int | None = None,
+) -> set[Term]:
+    neighbours = np.zeros((len(cases.sizes),) * 2, bool)
+    for batch in Features(cases, resolution=threshold).batches():
+        search = Stepwise(
+            _Neighbours(batch, threshold), batch.independent, backward=backward, most=max_degree
+        )
+        neighbours[batch.columns] = search.support
+    return joined(neighbours, rule)
+
+
+class _Neighbours:
+    """Regressions as `Problems`, with one block for each predictor."""
+
+    def __init__(self, batch: Regressions, threshold: float | None) -> None:
+        cases = batch.features.cases
+        prices = batch.prices(log(cases.pairs)) if threshold is None else threshold
+        self.batch, self.prices = batch, np.where(batch.others, prices, np.inf)
+        self.ridge = _RIDGE / cases.observations
+        wanted = np.sqrt(_ACCURACY * self.prices.min(axis=1, initial=1) / batch.entropies)
+        self.tolerances = np.maximum(wanted, _TIGHTEST[batch.features.dtype])
+
+    def fit(
+        self, lanes: Lanes, start: Params, free: Bool[np.ndarray, "lanes blocks"]
+    ) -> tuple[Params, Losses]:
+        fits = self.batch.fit(lanes, start, free, tolerance=self.tolerances[lanes], ridge=self.ridge)
+        return fits.weights, fits.losses
+
+    def without(self, lanes: Lanes, params: Params, blocks: Lanes) -> tuple[Params, Losses]:
+        params = params * (np.append(-1, self.batch.features.owners) != blocks[:, None, None])
+        return params, self.batch.losses(lanes, params) + self.ridge * np.sum(
+            params[..., 1:] ** 2, axis=(1, 2)
+        )
+
+    def ceilings(self, lanes: Lanes, params: Params) -> Float[np.ndarray, "lanes blocks"]:
+        """By duality a gain is at most the score statistic, wherever Newton's step leaves probabilities in [0, 1]."""
+        return self.batch.score_statistics(lanes, params)

@@ -1,0 +1,204 @@
+"""Each column's regression on all the others, in batches of columns with about as many levels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import ceil, log
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxhllm.arrays import pad, starts
+from jaxhllm.graphs import logistic
+from jaxhllm.graphs.batches import chunks, in_batches
+from jaxhllm.graphs.logistic import ROW_BLOCK, Predictors, Responses
+from jaxhllm.graphs.pairs import x_log_x
+from jaxhllm.graphs.study import Cases
+
+# The features and their squares then take four gigabytes.
+MAX_FEATURE_CELLS = 2**29
+# Logits that one call works on. More lanes make better matrix products, but all wait for the slowest.
+_BATCH_CELLS = 2**19
+_FEWEST_LOGITS, _MOST_LANES = 32, 128
+# Padding responses by this many logits costs about as much as compiling for their own number of classes.
+_CELLS_PER_COMPILATION = 2**19
+# Float32 is twice as fast. It pays from this many cells on, and tells losses apart that differ by this much.
+_MANY_CELLS, _FINEST = 2**16, 1e-5
+
+Weights = Float[np.ndarray, "lanes classes features"]
+Lanes = Int[np.ndarray, " lanes"]
+
+
+class Features:
+    """A constant, then for each column contrasts of its levels that have mean zero and unit covariance.
+
+    `resolution` is the least difference of losses that matters. By default it is about the price of a parameter.
+    """
+
+    def __init__(self, cases: Cases, *, resolution: float | None = None) -> None:
+        self.cases = cases
+        self.contrasts = [whitened_contrasts(own) for own in cases.frequencies]
+        self.owners = np.repeat(np.arange(len(cases.sizes)), cases.degrees)
+        self.first = 1 + starts(cases.degrees)
+        rows, count = _round_up(len(cases.shares)), 1 + len(self.owners)
+        if rows * count > MAX_FEATURE_CELLS:
+            raise ValueError(
+                f"{len(cases.shares):,} distinct rows of {count:,} features have {rows * count:,} cells, and the "
+                f"limit is {MAX_FEATURE_CELLS:,}. Use a sample of the rows, or fewer columns or levels."
+            )
+        quick = rows * count >= _MANY_CELLS and (resolution or 10 / cases.observations) >= _FINEST
+        self.dtype = np.dtype(np.float32 if quick else np.float64)
+        values = np.ones((count, rows), self.dtype)
+        for column, (contrasts, codes) in enumerate(zip(self.contrasts, cases.codes, strict=True)):
+            values[self.of(column), : len(codes)] = contrasts.astype(self.dtype).take(codes, axis=1)
+        groups = None if cases.degrees.max(initial=0) <= 1 else np.append(0, 1 + self.owners).astype(np.int32)
+        shares = pad(cases.shares, rows).astype(self.dtype)
+        with jax.enable_x64(True):
+            self.predictors = jax.device_put(
+                Predictors(values, values**2, np.abs(values).max(axis=1), groups, shares)
+            )
+
+    def of(self, column: int) -> slice:
+        return slice(self.first[column], self.first[column] + self.cases.degrees[column])
+
+    def spread(self, per_column: np.ndarray, constant: float) -> np.ndarray:
+        """A value for each feature, from one for each column along the last axis."""
+        return np.insert(per_column[..., self.owners], 0, constant, axis=-1)
+
+    def column_sums(self, per_feature: np.ndarray) -> Float[np.ndarray, "... variables"]:
+        """Sums along the last axis, without the constant."""
+        sums, varying = np.zeros((*per_feature.shape[:-1], len(self.first))), self.cases.degrees > 0
+        sums[..., varying] = np.add.reduceat(per_feature, self.first[varying], axis=-1)
+        return sums
+
+    def batches(self) -> list["Regressions"]:
+        """The columns that vary, in groups that are padded to one number of classes."""
+        degrees, groups = self.cases.degrees, []
+        for degree in np.unique(degrees[degrees > 0])[::-1]:
+            alike = np.flatnonzero(degrees == degree)
+            padding = degrees[groups[-1][0]] - degree + (degree == 1) if groups else np.inf
+            if padding * len(alike) * len(self.cases.shares) * 8 > _CELLS_PER_COMPILATION:
+                groups.append([])
+            groups[-1].extend(alike)
+        return [Regressions(self, np.array(columns)) for columns in groups]
+
+
+@dataclass(frozen=True)
+class Fits:
+    weights: Weights
+    losses: Float[np.ndarray, " lanes"]
+    penalties: Float[np.ndarray, " lanes"]
+    converged: Bool[np.ndarray, " lanes"]
+
+
+class Regressions:
+    """The regressions of some columns. Any number of *lanes* can be run, each naming one of these columns."""
+
+    def __init__(self, features: Features, columns: Int[np.ndarray, " responses"]) -> None:
+        cases, rows = features.cases, len(features.predictors.shares)
+        self.features, self.columns = features, columns
+        self.levels = [np.flatnonzero(cases.frequencies[column]) for column in columns]
+        classes = max(map(len, self.levels))
+        self._codes, shares = np.zeros((len(columns), rows), np.int16), np.zeros((len(columns), classes))
+        for lane, (column, levels) in enumerate(zip(columns, self.levels, strict=True)):
+            self._codes[lane, : len(cases.shares)] = levels.searchsorted(cases.codes[column])
+            shares[lane, : len(levels)] = cases.frequencies[column][levels]
+        self._present, self.entropies = shares > 0, -x_log_x(shares).sum(axis=1)
+        self._to_logits = np.array([[-1], [1]]) / 2**0.5 if classes == 2 else np.eye(classes)
+        self.independent = np.zeros((len(columns), self._to_logits.shape[1], 1 + len(features.owners)))
+        self.independent[:, :, 0] = np.log(np.where(self._present, shares, 1)) @ self._to_logits
+
+        logits = self.independent.shape[1]
+        most = np.clip(_BATCH_CELLS // (logits * rows), ceil(_FEWEST_LOGITS / logits), _MOST_LANES)
+        self._lanes = ceil(len(columns) / ceil(len(columns) / most))
+
+    @property
+    def others(self) -> Bool[np.ndarray, "responses variables"]:
+        """The columns that may predict each response."""
+        degrees = self.features.cases.degrees
+        return (self.columns[:, None] != np.arange(len(degrees))) & (degrees > 0)
+
+    def prices(self, naming: float) -> Float[np.ndarray, "responses variables"]:
+        """What BIC charges for each predictor, plus `naming` nats for the choice of it, per observation."""
+        cases = self.features.cases
+        parameters = np.outer(cases.degrees[self.columns], cases.degrees)
+        nats = parameters * log(cases.observations) / 2 + naming
+        return nats / np.maximum(cases.together[self.columns], 1)
+
+    def first_gradients(self) -> Weights:
+        """The gradients at `independent`, but for their sign and the intercepts: features have mean zero."""
+        predictors, classes = self.features.predictors, np.arange(len(self._to_logits))[:, None]
+        values, shares = np.asarray(predictors.features), np.asarray(predictors.shares)
+        gradients = np.empty_like(self.independent)
+        for part in chunks(len(self.columns), len(classes) * len(shares)):
+            own = (self._codes[part, None] == classes) * shares
+            sums = (own.reshape(-1, len(shares)) @ values.T).reshape(*own.shape[:2], -1)
+            gradients[part] = self._to_logits.T @ sums
+        return gradients
+
+    def fit(
+        self,
+        lanes: Lanes,
+        start: Weights,
+        free: Bool[np.ndarray, "lanes variables"],
+        *,
+        tolerance: Float[np.ndarray, " lanes"],
+        radii: Float[np.ndarray, "lanes variables"] | None = None,
+        ridge: float = 0.0,
+    ) -> Fits:
+        """Minimise `loss + sum(radii * norms) + ridge * sum(squares)` over the `free` columns' weights."""
+        dtype, spread = self.features.dtype, self.features.spread
+        radii = np.zeros(free.shape) if radii is None else radii * free
+
+        arguments = spread(radii, 0), np.full(len(lanes), ridge), tolerance
+        weights, losses, penalties, converged = self._run(
+            logistic.regress, lanes, start, spread(free, True), *(each.astype(dtype) for each in arguments)
+        )
+        return Fits(weights.astype(float), losses.astype(float), penalties.astype(float), converged)
+
+    def losses(self, lanes: Lanes, weights: Weights) -> Float[np.ndarray, " lanes"]:
+        return self._run(logistic.losses, lanes, weights).astype(float)
+
+    def score_statistics(self, lanes: Lanes, weights: Weights) -> Float[np.ndarray, "lanes variables"]:
+        return self.features.column_sums(self._run(logistic.score_statistics, lanes, weights))
+
+    def norms(self, weights: Weights) -> Float[np.ndarray, "lanes variables"]:
+        return np.sqrt(self.features.column_sums(np.sum(weights**2, axis=1)))
+
+    def logits(self, lane: int, weights: Float[np.ndarray, "classes features"]) -> np.ndarray:
+        """One response's weights, with a row for each level of its column. A level with no rows gets zeros."""
+        table = np.zeros((self.features.cases.sizes[self.columns[lane]], weights.shape[1]))
+        table[self.levels[lane]] = (self._to_logits @ weights)[: len(self.levels[lane])]
+        return table
+
+    def _run(self, kernel: Callable[..., Any], lanes: Lanes, weights: Weights, *others: np.ndarray) -> Any:
+        dtype = self.features.dtype
+
+        def call(own: Lanes, weights: Weights, *others: np.ndarray) -> Any:
+            entropies = self.entropies[own].astype(dtype)
+            responses = Responses(self._codes[own], self._present[own], entropies, weights.astype(dtype))
+            return kernel(self.features.predictors, responses, *others)
+
+        with jax.enable_x64(True):
+            return in_batches(call, self._lanes, lanes, weights, *others)
+
+
+def whitened_contrasts(frequencies: Float[np.ndarray, " levels"]) -> Float[np.ndarray, "degrees levels"]:
+    """Each level against all commoner ones, with mean zero and variance one. Levels with no rows get zero.
+
+    >>> whitened_contrasts(np.array([0.2, 0.0, 0.8])).tolist()
+    [[2.0, 0.0, -0.5]]
+    """
+    order = np.argsort(-frequencies, kind="stable")[: np.count_nonzero(frequencies)]
+    own, so_far = frequencies[order][1:], np.cumsum(frequencies[order])
+    rank, row = np.arange(len(order)), np.arange(1, len(order))[:, None]
+    contrasts = np.zeros((len(own), len(frequencies)))
+    contrasts[:, order] = np.where(rank < row, -1.0, (rank == row) * (so_far[:-1] / own)[:, None])
+    return contrasts * np.sqrt(own / (so_far[:-1] * so_far[1:]))[:, None]
+
+
+def _round_up(rows: int) -> int:
+    """Tables with about as many distinct rows, such as folds and resamples, share their compiled code."""
+    step = max(1 << max(rows.bit_length() - 5, 0), ROW_BLOCK)
+    return ceil(rows / step) * step

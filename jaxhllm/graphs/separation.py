@@ -1,0 +1,119 @@
+"""Edges by search for small vertex separators (Anandkumar, Tan, Huang and Willsky, 2012)."""
+
+from math import comb
+from typing import Literal, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
+from jaxhllm.factors.terms import Term
+from jaxhllm.graphs.independence import Criterion, MomentTests, TableTests
+from jaxhllm.graphs.study import Cases, Study, joined
+from jaxhllm.hierarchical.options import LossName, check_choice, check_count, check_number
+from jaxhllm.messages import approximately
+from jaxhllm.model.model import Model
+
+TestName = Literal["information", "variation", "covariance"]
+Among = Literal["auto", "all", "neighbours"]
+
+# The cells of all tables for separators of one size: about ten seconds' work, and about an hour's.
+_QUICK_WORK, MAX_WORK = 2**28, 2**37
+
+
+class Tests(Protocol):
+    @property
+    def widths(self) -> Int[np.ndarray, " variables"]:
+        """How much each column multiplies the work of a test by. Zero for one that does not vary."""
+        ...
+
+    def separated(
+        self,
+        a: int,
+        others: Int[np.ndarray, " others"],
+        size: int,
+        pools: Bool[np.ndarray, "others variables"],
+    ) -> Bool[np.ndarray, " others"]:
+        """For each of `others`, whether some `size` columns of its pool make it independent of `a`."""
+        ...
+
+
+def separators(
+    table: TableLike,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    test: TestName = "information",
+    max_size: int = 2,
+    alpha: float = 0.05,
+    threshold: float | None = None,
+    among: Among = "auto",
+    loss: LossName = "auto",
+    seed: int = 0,
+) -> Model:
+    """Join two columns unless some set of at most `max_size` others makes them look independent.
+
+    They look so if the `test` is not significant at level `alpha` over the number of pairs, or if its
+    statistic is at most `threshold`. The edges' weights are then fitted together, by `loss`.
+
+    >>> separators([[a, a, b] for a in (0, 1) for b in (0, 1)] * 20).terms
+    [(0, 1)]
+    """
+    check_choice("test", test, TestName)
+    check_separation(max_size, alpha, threshold, among)
+
+    def learn(cases: Cases) -> tuple[set[Term], str]:
+        criterion = Criterion(test, alpha / cases.pairs, threshold, cases.together)
+        tests = MomentTests.of(cases, criterion) if test == "covariance" else TableTests(cases, criterion)
+        return inseparable(tests, max_size, among)
+
+    study = Study.read(table, counts, missing, loss=loss, seed=seed)
+    edges, searched = learn(study.completed(lambda cases: learn(cases)[0]))
+    level = {"alpha": alpha} if threshold is None else {"threshold": threshold}
+    return study.fitted(edges, "separators", test=test, max_size=max_size, among=searched, **level)
+
+
+def check_separation(max_size: int, alpha: float, threshold: float | None, among: Among) -> None:
+    check_count("max_size", max_size, least=0)
+    check_choice("among", among, Among)
+    if check_number("alpha", alpha, positive=True) >= 1:
+        raise ValueError(f"alpha={alpha!r} is a significance level. Pass a number below 1, such as 0.05.")
+    if threshold is not None:
+        check_number("threshold", threshold)
+
+
+def inseparable(tests: Tests, max_size: int, among: Among) -> tuple[set[Term], str]:
+    """The pairs that no small set separates, and whether the sets came from "all" columns or "neighbours".
+
+    Neighbours are those that smaller sets left, so the order of the columns does not matter.
+    """
+    varying = tests.widths > 0
+    others = np.outer(varying, varying) & ~np.eye(len(varying), dtype=bool)
+    linked, searched = others.copy(), "all"
+    for size in range(min(max_size, np.count_nonzero(varying) - 2) + 1 if others.any() else 0):
+        pools = others
+        if size > 1:
+            if among == "neighbours" or (
+                among == "auto" and _work(tests, linked, others, size) > _QUICK_WORK
+            ):
+                pools, searched = linked.copy(), "neighbours"
+            if (work := _work(tests, linked, pools, size)) > MAX_WORK:
+                raise ValueError(
+                    f"Separators of {size} columns need tables of {approximately(work)} cells, and the limit is "
+                    f"{MAX_WORK:,}. Lower max_size, use among='neighbours', or use fewer columns."
+                )
+        for a in range(len(linked)):
+            if len(later := a + 1 + np.flatnonzero(linked[a, a + 1 :])):
+                own = (pools[a] | pools[later]) & others[a] & others[later]
+                cut = later[tests.separated(a, later, size, own)]
+                linked[a, cut] = linked[cut, a] = False
+    return joined(linked, "and"), searched
+
+
+def _work(tests: Tests, linked: np.ndarray, pools: np.ndarray, size: int) -> float:
+    """About how many cells the tests of this size go through."""
+    widths: Float[np.ndarray, " variables"] = tests.widths.astype(float)
+    a, b = np.nonzero(np.triu(linked))
+    lengths = np.minimum(pools.sum(axis=1)[a] + pools.sum(axis=1)[b], np.count_nonzero(widths)) - 2
+    sets = np.array([min(comb(max(length, 0), size), 1e300) for length in lengths.tolist()], float)
+    return float(2 * widths[a] * widths[b] @ sets * widths[widths > 0].mean() ** size)

@@ -1,0 +1,155 @@
+"""What the learners of edges share: the rows that they see, and the way from edges to a model."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import comb
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
+from jaxhllm.data.variables import MISSING
+from jaxhllm.factors.terms import Term
+from jaxhllm.hierarchical.controller import ROUGH, Controller
+from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.export import to_model
+from jaxhllm.hierarchical.options import LossName, Options, check_choice
+from jaxhllm.losses.rows import Rows
+from jaxhllm.messages import warn
+from jaxhllm.model.model import Model
+from jaxhllm.model.report import ConvergenceWarning, Report
+from jaxhllm.selection.splits import Observations
+
+Rule = Literal["and", "or"]
+
+# A ridge of this many nats in all keeps weights finite. It is a prior with deviation 2 on a log odds ratio.
+_RIDGE = 0.5
+# Missing cells are drawn from the model of the last edges, and the edges learned again, this often at most.
+_MOST_ROUNDS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """Complete rows of the columns that vary, in their design's order."""
+
+    codes: Int[np.ndarray, "variables rows"]
+    sizes: Int[np.ndarray, " variables"]
+    shares: Float[np.ndarray, " rows"]
+    """They sum to one."""
+    observations: int
+    together: Float[np.ndarray, "variables variables"]
+    """How many observations have both columns. Cells that were drawn are no evidence, so tests use this."""
+
+    @cached_property
+    def frequencies(self) -> list[Float[np.ndarray, " levels"]]:
+        return [np.bincount(own, self.shares, size) for own, size in zip(self.codes, self.sizes, strict=True)]
+
+    @cached_property
+    def degrees(self) -> Int[np.ndarray, " variables"]:
+        """Each column's degrees of freedom: one fewer than its levels with rows."""
+        return np.array([np.count_nonzero(own) - 1 for own in self.frequencies], np.int64)
+
+    @property
+    def pairs(self) -> int:
+        """Among how many an edge is sought. It is at least one."""
+        return max(comb(np.count_nonzero(self.degrees), 2), 1)
+
+
+class Study:
+    """A table from which a graph is learned."""
+
+    def __init__(self, dataset: Dataset, options: Options) -> None:
+        self.dataset, self.design = dataset, Design(dataset, options)
+        try:
+            self.units = Observations.of(self.design, dataset.counts)
+        except ValueError:
+            raise ValueError(
+                "The counts are proportions, which do not tell how much evidence there is. "
+                "Multiply them by the number of observations."
+            ) from None
+
+    @classmethod
+    def read(
+        cls, table: TableLike, counts: CountsLike, missing: MissingPolicy, *, loss: LossName, seed: int
+    ) -> "Study":
+        options = pairwise_options(missing=missing, loss=loss, seed=seed)
+        return cls(read_table(table, counts, missing=missing), options)
+
+    @property
+    def observations(self) -> int:
+        return self.units.total
+
+    @cached_property
+    def incomplete(self) -> bool:
+        rows = self.design.rows
+        return bool((np.asarray(rows.codes)[:, np.asarray(rows.counts) > 0] == MISSING).any())
+
+    def cases(self, completed: Rows) -> Cases:
+        counts, sizes = np.asarray(completed.counts), np.array(self.design.basis.sizes, np.int64)
+        codes, shares = np.asarray(completed.codes)[:, counts > 0], counts[counts > 0] / counts.sum()
+        return Cases(codes, sizes, shares, self.observations, self._together)
+
+    def completed(self, learn: Callable[[Cases], set[Term]]) -> Cases:
+        """The rows, with missing cells drawn from a model of the edges that `learn` finds (structural EM)."""
+        if not self.incomplete:
+            return self.cases(self.design.rows)
+        design = self.design
+        if not design.imputes:
+            design = Design(self.dataset, replace(design.options, loss="pseudo"))
+        with jax.enable_x64(True):
+            controller, edges = Controller(design), None
+            for _ in range(_MOST_ROUNDS):
+                if edges == (edges := learn(self.cases(controller.scans[0].problem.rows))):
+                    break
+                controller.fit_terms(edges, [_RIDGE / self.observations], slack=ROUGH)
+        return self.cases(controller.scans[0].problem.rows)
+
+    def fitted(self, edges: Iterable[Term], learner: str, **details: float | str) -> Model:
+        """The model with these edges, whose weights maximise the likelihood under a weak ridge."""
+        with jax.enable_x64(True):
+            (optimum,) = Controller(self.design).fit_terms(set(edges), [_RIDGE / self.observations])
+            model = to_model(optimum, given_terms=True)
+        report = replace(model.report, learner=learner, details=tuple(details.items()), search="")
+        return checked(Model(model.variables, model.factors, report))
+
+    def report(self, **fields: Any) -> Report:
+        design = self.design
+        return Report(
+            observations=design.observations,
+            incomplete=design.incomplete,
+            missing=design.options.missing,
+            pseudo_count=0.0 if design.rows.pseudo_count is None else design.pseudo_count,
+            **fields,
+        )
+
+    @cached_property
+    def _together(self) -> Float[np.ndarray, "variables variables"]:
+        rows = self.design.rows
+        if not self.incomplete:
+            return np.full((len(rows.codes),) * 2, float(self.observations))
+        observed, counts = np.asarray(rows.codes) != MISSING, np.asarray(rows.counts)
+        return (observed * counts) @ observed.T * (self.observations / counts.sum())
+
+
+def pairwise_options(**options: Any) -> Options:
+    return Options(penalty="ridge", max_order=2, parameterization="contrast", **options)
+
+
+def joined(neighbours: np.ndarray, rule: Rule) -> set[Term]:
+    """The edges on which both ends agree, or that either end wants."""
+    check_choice("rule", rule, Rule)
+    both = neighbours & neighbours.T if rule == "and" else neighbours | neighbours.T
+    return {(a, b) for a, b in np.argwhere(np.triu(both, 1)).tolist()}
+
+
+def checked(model: Model) -> Model:
+    if not model.report.converged:
+        warn(
+            f"The weights that {model.report.learner} found did not converge, so the model's probabilities "
+            "may be a little off. Merge rare levels, or drop a column that others determine.",
+            ConvergenceWarning,
+        )
+    return model

@@ -1,0 +1,29 @@
+"""A model's edges as a matrix."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxhllm.factors.components import components
+from jaxhllm.model.model import Model
+
+
+def adjacency(model: Model) -> pd.DataFrame:
+    """The weight of each pair of columns: for binary ones, the log odds ratio given all others, as in IsingFit.
+
+    It is positive where the columns' second levels go together. With more levels there is no sign, and it
+    is the root mean square of the pair's contrasts, on the same scale. Higher terms are averaged over.
+
+    >>> from jaxhllm import fit_terms
+    >>> model = fit_terms([[0, 0], [0, 1], [1, 0], [1, 1]], [(0, 1)], counts=[10, 20, 20, 10])
+    >>> adjacency(model).round(3).to_numpy().tolist()
+    [[0.0, -1.386], [-1.386, 0.0]]
+    """
+    weights = np.zeros((len(model.variables),) * 2)
+    for term, table in components(model.factors, model.variables.sizes):
+        if len(term) == 2 and (degrees := np.prod(np.subtract(table.shape, 1))):
+            weight = 4 * table[1, 1] if degrees == 1 else 2 * np.linalg.norm(table) / np.sqrt(degrees)
+            weights[term] = weights[term[::-1]] = weight
+    names: Any = pd.Index(model.variables.names, tupleize_cols=False)
+    return pd.DataFrame(weights, names, names)
