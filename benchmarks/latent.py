@@ -214,7 +214,7 @@ def delays(folder: Path, runs: int = 10) -> None:
     import latent_planted as planted
     import networkx as nx
 
-    from jaxhllm.latent.grouping import Skeleton
+    from jaxhllm.latent.skeleton import Skeleton
 
     for extra, samples in [(0, None), (0, 10_000), (3, None), (3, 10_000), (10, None), (25, None)]:
         rng, results = np.random.default_rng(0), []

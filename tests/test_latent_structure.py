@@ -139,3 +139,19 @@ def test_delays_from_probes():
     assert planted.same(from_delays(pd.concat(probes)), truth, tolerance=0.6)
     with pytest.raises(ValueError, match="not their mean"):
         from_delays(pd.concat(probes).groupby(["source", "target"], as_index=False).mean())
+
+
+def test_recursive_grouping_finds_a_large_double_star_from_few_rows():
+    rng, right = np.random.default_rng(0), 0
+    for _ in range(10):
+        truth = planted.topology(80, planted.double_star(), -np.log(rng.uniform(0.2, 0.8, 81)))
+        matrix = -np.log(np.abs(planted.correlations(truth, 1000, rng)))
+        right += planted.same(from_distances(matrix, method="rg", observations=1000), truth)
+    assert right >= 8
+
+
+def test_variances_that_fit_no_sparse_network_are_refused(monkeypatch):
+    monkeypatch.setattr("jaxhllm.latent.delays._MOST_LINKS_EACH", 3)
+    points = np.random.default_rng(0).random((12, 2))
+    with pytest.raises(ValueError, match="pass samples="):
+        from_delays(np.hypot(*(points[:, None] - points).T))

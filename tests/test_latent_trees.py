@@ -223,3 +223,19 @@ def test_files_of_the_first_release_open():
     assert hllm.load(folder / "topology1.hllm").to_newick() == "(0:1,1:2,2:3)h1;"
     covariance = hllm.load(folder / "gaussian1.hllm").marginal(["a", "b"]).covariance
     assert np.allclose(covariance, [[4, -1.5], [-1.5, 9]])
+
+
+def test_a_tree_whose_distances_do_not_add_up_is_grown_from_chow_liu():
+    """Each column copies one of the two digits of its parent, so its tables with others are singular."""
+    rng = np.random.default_rng(0)
+    columns = [rng.integers(4, size=4000)]
+    for _ in range(7):
+        columns.append(2 * (columns[-1] % 2) + rng.integers(2, size=4000))
+    rows = np.column_stack([*columns, columns[0] // 2, rng.random(4000) < 0.2 + 0.2 * columns[5]])
+    model = hllm.latent.tree(rows)
+    assert model.log_prob(rows).mean() > hllm.graphs.chow_liu(rows).log_prob(rows).mean() - 0.002
+
+
+def test_shares_are_not_taken_for_counts(table):
+    with pytest.raises(ValueError, match="look like shares"):
+        hllm.latent.tree(table, counts=np.full(len(table), 1 / len(table)))

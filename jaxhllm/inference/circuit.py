@@ -241,6 +241,22 @@ class Circuit:
         return message._replace(slot=self._steps[-1].slot, unscaled=0)
 
 
+class LookUps:
+    """What a `Circuit` does, for rows in which nothing is unknown: a product with a sparse matrix."""
+
+    def __init__(self, graph: FactorGraph, codes: Int[np.ndarray, "rows variables"]) -> None:
+        from scipy.sparse import csr_array
+
+        cells = graph.starts[None]
+        for variables, strides in zip(graph.variables.T, graph.strides.T, strict=True):
+            cells = cells + codes.take(variables, axis=1, mode="clip") * strides
+        bounds = np.arange(len(codes) + 1, dtype=np.int32) * cells.shape[1]
+        self._uses = csr_array((np.ones(cells.size), cells.ravel(), bounds), (len(codes), len(graph.values)))
+
+    def run(self, logs: PerCell) -> tuple[PerRow, Callable[[np.ndarray], PerCell]]:
+        return (self._uses @ logs.T).T, lambda counts: np.broadcast_to(counts @ self._uses, logs.shape)
+
+
 def _add_up(values: np.ndarray, groups: Int[np.ndarray, " last"], size: int) -> np.ndarray:
     """Sum the last axis by group."""
     lines = values.reshape(prod(values.shape[:-1]), len(groups))

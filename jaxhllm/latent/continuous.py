@@ -13,7 +13,7 @@ from jaxhllm.data.variables import listed, plain
 from jaxhllm.graphs.pairs import chunks
 from jaxhllm.latent.em import Maximum, Points, Settings, maximise, nearby_columns
 from jaxhllm.latent.gaussian import GaussianTree, Numbers, as_numbers, by_node
-from jaxhllm.latent.information import Distances, Square, between_numbers
+from jaxhllm.latent.information import Distances, Square, between_numbers, require_observations
 from jaxhllm.latent.propagation import Forest
 from jaxhllm.latent.scoring import Score
 from jaxhllm.model.report import Report
@@ -120,6 +120,7 @@ def read_numbers(
     if not 0 < frame.shape[1] <= MAX_COLUMNS:
         raise ValueError(f"The table has {frame.shape[1]:,} columns. Pass from 1 to {MAX_COLUMNS:,}.")
     values, weights = as_numbers(frame.loc[weights > 0]), weights[weights > 0]
+    require_observations(weights)
     gaps = np.isnan(values)
     incomplete = gaps.any(axis=1)
     if incomplete.any() and missing in ("refuse", "level"):

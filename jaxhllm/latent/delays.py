@@ -15,9 +15,9 @@ from jaxtyping import Bool, Float, Int
 from jaxhllm.data.variables import Variables, listed, plain, sorted_labels
 from jaxhllm.hierarchical.options import check_number
 from jaxhllm.latent.gaussian import as_numbers, pick
-from jaxhllm.latent.grouping import Skeleton
 from jaxhllm.latent.information import Square
 from jaxhllm.latent.matrices import as_matrix_frame, read_matrix
+from jaxhllm.latent.skeleton import Skeleton
 from jaxhllm.model.topology import Topology, shortest_paths
 
 MAX_PARTICIPANTS = 300
@@ -27,6 +27,7 @@ _MISFIT, _SHORTEST = 4.5, 3.5
 # Of the longest path.
 _ROUNDING = 1e-9
 _FEWEST_PROBES = 5
+_MOST_POINTS, _MOST_LINKS_EACH = 16, 8
 
 
 class _Point(NamedTuple):
@@ -121,6 +122,11 @@ class _Merger:
             self.placed[[a, b]] = True
             self._link(a, b)
             self._tidy()
+            if len(self.graph.edges) > _MOST_LINKS_EACH * self.count:
+                raise ValueError(
+                    f"These variances need over {_MOST_LINKS_EACH} links for each participant, so they are not "
+                    "the path lengths of a sparse network. If they were measured, pass samples= or the probes."
+                )
         self._prune()
         return self.graph
 
@@ -157,12 +163,11 @@ class _Merger:
         self.graph.link(self._node_at(ends[0]), self._node_at(ends[1]), float(length))
 
     def _branchings(self, a: int, b: int) -> list[_Point]:
-        """Where the way from `a` to `b` leaves the way to each other participant."""
+        """Where the way from `a` to `b` leaves those to the nearest witnesses, and the furthest such point."""
         points = {(a, a, 0): _Point(a, a, 0.0, 0.0, self.reach[:, a])}
         shared = (self.measured[a, b] + self.measured[a] - self.measured[b]) / 2
-        for witness in np.flatnonzero(
-            np.isfinite(self.paths[a] + shared) & (shared > self.rounding)
-        ).tolist():
+        witnesses = np.flatnonzero(np.isfinite(self.paths[a] + shared) & (shared > self.rounding))
+        for witness in witnesses[self.measured[a, witnesses].argsort(kind="stable")].tolist():
             if witness not in (a, b):
                 reach, far = min(shared[witness], self.paths[a, witness]), witness
                 while (near := int(self.before[a, far])) != a and self.reach[a, near] >= reach:
@@ -171,7 +176,8 @@ class _Merger:
                 distances = np.minimum(self.reach[:, near] + offset, self.reach[:, far] + length - offset)
                 key = near, far, round(offset / self.errors[a, b])
                 points.setdefault(key, _Point(near, far, float(offset), float(reach), distances))
-        return list(points.values())
+        found = list(points.values())
+        return [*found[:_MOST_POINTS], *sorted(found[_MOST_POINTS:], key=lambda point: -point.reach)[:1]]
 
     def _node_at(self, point: _Point) -> int:
         if point.near == point.far:

@@ -18,7 +18,7 @@ from jaxhllm.hierarchical.options import check_choice, check_number
 from jaxhllm.inference.circuit import Circuit
 from jaxhllm.inference.engine import Engine
 from jaxhllm.latent.em import Maximum, Points, Settings, maximise, nearby_columns
-from jaxhllm.latent.information import Distances, between_tables, correlations
+from jaxhllm.latent.information import Distances, between_tables, correlations, require_observations
 from jaxhllm.latent.network import Cells, Network
 from jaxhllm.latent.scoring import Score, cheeseman_stutz
 from jaxhllm.model.model import Model
@@ -164,6 +164,7 @@ def read_rows(
 ) -> tuple[Dataset, DiscreteRows]:
     check_choice("missing", missing, MissingPolicy)
     smoothing, dataset = check_number("smoothing", smoothing), read_table(table, counts, missing=missing)
+    require_observations(dataset.counts)
     counted = dataset.counts > 0
     rows = DiscreteRows(dataset.codes[counted], dataset.counts[counted], dataset.variables.sizes, smoothing)
     return dataset, rows.merged()

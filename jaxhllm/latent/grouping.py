@@ -1,9 +1,7 @@
 """From distances to a graph with hidden nodes: Chow-Liu grouping, its local form, and contraction."""
 
-import heapq
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
 from math import log, sinh, sqrt
 from typing import Literal
 
@@ -13,7 +11,7 @@ from jaxtyping import Int
 from jaxhllm.graphs.spanning import minimum_spanning_forest
 from jaxhllm.latent.information import Distances, Square
 from jaxhllm.latent.joining import Edge, Vector, neighbour_joining, recursive_grouping
-from jaxhllm.model.nodes import fresh_names
+from jaxhllm.latent.skeleton import Skeleton
 from jaxhllm.model.topology import Topology, shortest_paths
 
 Method = Literal["clnj", "clrg", "nj", "rg"]
@@ -22,70 +20,10 @@ Method = Literal["clnj", "clrg", "nj", "rg"]
 _LONG_ENOUGH, _ERRORS = -log(0.9), 5.0
 # Among exact distances, this share of the longest is rounding error.
 _ROUNDING = 1e-9
+# Refitting the lengths costs the cube of their number.
+_REFITS, _MOST_REFITTED = 3, 5000
+_DAMPING, _LEAST_NOISE = 1e-6, 0.1
 _RADIUS_QUANTILES, _RADIUS_MULTIPLES = (0.7, 0.85, 0.95), (1.05, 1.25, 1.6, 2.2, 3)
-
-
-class Skeleton:
-    """A graph that is being built. The observed nodes have the lowest numbers."""
-
-    def __init__(self, observed: int, edges: Iterable[Edge] = ()) -> None:
-        self.observed = observed
-        self.near: dict[int, dict[int, float]] = {node: {} for node in range(observed)}
-        self.unused = observed
-        for edge in edges:
-            self.link(*edge)
-
-    @property
-    def edges(self) -> list[Edge]:
-        return [(a, b, length) for a, near in self.near.items() for b, length in near.items() if a < b]
-
-    def link(self, a: int, b: int, length: float) -> None:
-        length = min(length, self.near.setdefault(a, {}).get(b, np.inf))
-        self.near[a][b] = self.near.setdefault(b, {})[a] = length
-        self.unused = max(self.unused, a + 1, b + 1)
-
-    def unlink(self, a: int, b: int) -> None:
-        self.near[a].pop(b, None)
-        self.near[b].pop(a, None)
-
-    def replace(self, nodes: Sequence[int], edges: Sequence[Edge]) -> None:
-        """Put a graph in place of the edges among `nodes`. It numbers them from 0, and its own after them."""
-        for a in nodes:
-            for b in self.near[a].keys() & set(nodes):
-                self.unlink(a, b)
-        numbers = [*nodes, *range(self.unused, self.unused + len(edges))]
-        for a, b, length in edges:
-            self.link(numbers[a], numbers[b], length)
-
-    def contract(self, limits: dict[int, float]) -> None:
-        """Merge each hidden node into a neighbour that is within its limit, and drop those that branch nothing."""
-        queue = sorted((round(length, 12), a, b) for a, b, length in self.edges)
-        while queue:
-            _, kept, gone = heapq.heappop(queue)
-            if gone < self.observed or gone not in self.near.get(kept, ()):
-                continue
-            if self.near[kept][gone] <= max(limits.get(kept, 0.0), limits[gone]):
-                self.unlink(kept, gone)
-                for other, length in list(self.near[gone].items()):
-                    self.unlink(gone, other)
-                    self.link(kept, other, length)
-                    heapq.heappush(queue, (round(length, 12), min(kept, other), max(kept, other)))
-                del self.near[gone]
-        while idle := [node for node, near in self.near.items() if node >= self.observed and len(near) < 3]:
-            near = dict(self.near[idle[0]])
-            for other in near:
-                self.unlink(idle[0], other)
-            for a, b in combinations(near, 2):
-                self.link(a, b, near[a] + near[b])
-            del self.near[idle[0]]
-
-    def topology(self, names: Sequence[Hashable] | None = None) -> Topology:
-        names = range(self.observed) if names is None else names
-        numbers = {node: number for number, node in enumerate(sorted(self.near))}
-        edges = sorted((numbers[a], numbers[b], length) for a, b, length in self.edges)
-        hidden = fresh_names([f"h{n + 1}" for n in range(len(numbers) - self.observed)], names)
-        pairs = np.array([edge[:2] for edge in edges], int).reshape(-1, 2)
-        return Topology((*names, *hidden), self.observed, pairs, np.array([edge[2] for edge in edges], float))
 
 
 def learn(
@@ -101,6 +39,8 @@ def learn(
             nodes = np.flatnonzero(distances.parts == part)
             matrix = distances.matrix[np.ix_(nodes, nodes)]
             skeleton.replace(nodes.tolist(), _join(method, matrix, distances, np.ones(len(nodes))))
+    if distances.observations is not None:
+        _refit_lengths(skeleton, distances)
     skeleton.contract(_limits(skeleton, distances, shortest))
     return skeleton
 
@@ -158,6 +98,37 @@ def _join(method: Method, matrix: Square, distances: Distances, loadings: Vector
     if method.endswith("nj"):
         return neighbour_joining(matrix)
     return recursive_grouping(matrix, distances.observations, loadings)
+
+
+def _refit_lengths(skeleton: Skeleton, distances: Distances) -> None:
+    """Gauss-Newton steps towards all correlations at once. Grouping measures an edge by only a few of them."""
+    tree = skeleton.topology()
+    if tree.cycles or not tree.hidden or len(tree.pairs) > _MOST_REFITTED:
+        return
+    parents = tree.walk[0]
+    children = [node for node, parent in parents.items() if parent >= 0]
+    # Whether each node lies below each edge.
+    below = np.zeros((len(parents), len(children)))
+    for edge, child in enumerate(children):
+        below[child] = below[parents[child]]
+        below[child, edge] = 1
+    nested, below = below[children] > 0, below[: tree.observed]
+    lengths = np.array([tree.neighbours[child][parents[child]] for child in children])
+    for _ in range(_REFITS):
+        common = (below * lengths) @ below.T
+        fitted = np.exp(2 * common - common.diagonal() - common.diagonal()[:, None]) * distances.together
+        weights = fitted / np.maximum(1 - fitted**2, _LEAST_NOISE) ** 2
+        np.fill_diagonal(weights, 0)
+        pulls, outward = weights * (fitted - np.exp(-distances.matrix)), below.T @ (weights * fitted)
+        # A path crosses two edges from below one to below the other, or to above it if that is the higher.
+        curvature = outward @ below
+        crossing = outward.sum(axis=1)[:, None] - curvature
+        curvature = np.where(nested, crossing, np.where(nested.T, crossing.T, curvature))
+        curvature += np.diag(_DAMPING * curvature.diagonal() + 1 / (distances.observations or 1))
+        slopes = np.einsum("ij,ij->j", 1 - below, pulls @ below)
+        lengths = np.maximum(lengths + np.linalg.solve(curvature, slopes).clip(-0.5, 0.5), 0)
+    for child, length in zip(children, lengths.tolist(), strict=True):
+        skeleton.near[child][parents[child]] = skeleton.near[parents[child]][child] = length
 
 
 def _paths(edges: Sequence[Edge], sources: Int[np.ndarray, " sources"]) -> np.ndarray:

@@ -7,7 +7,7 @@ tree gets an edge of no length, which contraction removes.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxhllm.latent.information import Square
 
@@ -21,7 +21,6 @@ _WEAKEST_WITNESS = 2.5
 # If no pair passes for siblings, those within this factor of the best do.
 _LENIENCE = 1.5
 _HIGHEST_LOADING = 0.99
-_REASSIGNMENTS = 3
 
 
 def neighbour_joining(matrix: Square) -> list[Edge]:
@@ -68,7 +67,7 @@ def recursive_grouping(matrix: Square, observations: float | None, loadings: Vec
     while len(nodes) > 2:
         np.fill_diagonal(measured, 0)
         pairs = _compare(measured, observations)
-        families = _families(pairs, (measured**2).sum(axis=1))
+        families = _families(pairs, (measured**2).sum(axis=1) + 1e-300)
         mixing, parents = np.zeros((len(families), len(nodes))), []
         for row, family in enumerate(families):
             if len(family) == 1:
@@ -98,6 +97,7 @@ class _Pairs(NamedTuple):
 
     misfit: Square
     """The residual over its critical value."""
+    tested: Bool[np.ndarray, "nodes nodes"]
     shared: Square
     """The product of the two rows."""
     signal: Square
@@ -119,11 +119,12 @@ def _compare(measured: Square, observations: float) -> _Pairs:
     noise = np.maximum(1 - measured * 2 * products / np.maximum(own + own.T, 1e-300), 0.01) / observations
     critical = chdtri(np.arange(1, count + 1), min(0.01, 1 / count**2))[np.maximum(freedom, 1) - 1]
     misfit = _residuals(own, products) / (noise * critical)
-    # With no second witness, or no link between the two, nothing speaks for siblings: the nearest go first.
-    untested = (freedom < 1) | (weak > 0)
-    misfit[untested] = 2 * _LENIENCE * (1 + misfit[~untested].max(initial=0)) / measured.clip(1e-9)[untested]
-    np.fill_diagonal(misfit, 0)
-    return _Pairs(np.maximum(misfit, misfit.T), shared, signal)
+    # With no second witness, or no link between the two, the test has no power.
+    tested = (freedom >= 1) & (weak == 0) & ~np.eye(count, dtype=bool)
+    tested &= tested.T
+    if not tested.any():
+        tested.flat[(measured - np.eye(count)).argmax()] = True
+    return _Pairs(np.maximum(misfit, misfit.T), tested | tested.T, shared, signal)
 
 
 def _residuals(own: Square, shared: Square) -> Square:
@@ -133,20 +134,22 @@ def _residuals(own: Square, shared: Square) -> Square:
 
 
 def _families(pairs: _Pairs, strengths: Vector) -> list[Int[np.ndarray, " members"]]:
-    from scipy.cluster.hierarchy import fcluster, linkage
-
-    if len(strengths) == 3:
+    """A faint node passes with almost any other. So the clearest go first, each to the family that suits it."""
+    count = len(strengths)
+    if count == 3:
         return [np.arange(3)]
-    misfits = pairs.misfit[np.triu_indices(len(strengths), 1)]
-    labels = fcluster(linkage(misfits, "complete"), max(1, _LENIENCE * misfits.min()), "distance") - 1
-    # A faint node passes with almost any other, so it moves to the family that suits it best on the whole.
-    others = strengths * (1 - np.eye(len(labels)))
-    for _ in range(_REASSIGNMENTS):
-        members = labels[:, None] == np.arange(labels.max() + 1)
-        sizes, weights = members.sum(axis=0), others @ members
-        means = np.where(weights > 0, (pairs.misfit * others) @ members / np.maximum(weights, 1e-300), np.inf)
-        labels = np.where(sizes[labels] > 2, np.where(sizes > 2, means, np.inf).argmin(axis=1), labels)
-    return [np.flatnonzero(labels == label) for label in dict.fromkeys(labels.tolist())]
+    limit = max(1, _LENIENCE * pairs.misfit[pairs.tested].min())
+    families: list[list[int]] = []
+    misfits, weights = np.zeros((2, count, count))
+    for node in np.argsort(-(strengths / strengths.max()).round(9), kind="stable").tolist():
+        own = weights[: len(families), node]
+        means = np.append(np.divide(misfits[: len(own), node], own, where=own > 0, out=own + np.inf), limit)
+        if (best := int(means.argmin())) == len(families):
+            families.append([])
+        families[best].append(node)
+        misfits[best] += strengths[node] * pairs.tested[node] * pairs.misfit[node]
+        weights[best] += strengths[node] * pairs.tested[node]
+    return [np.array(family) for family in sorted(map(sorted, families))]
 
 
 def _loadings_on_parent(pairs: _Pairs, measured: Square, family: Int[np.ndarray, " members"]) -> Vector:

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
-from jaxhllm.data.variables import Variables, listed
+from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.factors.tensors import pack_tables, unpack_tables
 from jaxhllm.graphs.pairs import PairTables, pair_tables
 from jaxhllm.graphs.spanning import rooted
 from jaxhllm.graphs.trees import best_edges
 from jaxhllm.hierarchical.options import check_choice
-from jaxhllm.inference.circuit import Circuit
+from jaxhllm.inference.circuit import Circuit, LookUps
 from jaxhllm.inference.elimination import log_sum
 from jaxhllm.latent.discrete import DiscreteRows, read_rows
 from jaxhllm.latent.em import MAX_STEPS, RESTARTS, TOLERANCE, Maximum, Points, Settings, maximise
@@ -203,7 +203,8 @@ class _Trees:
             self.parts.append(Network(rows.sizes, scopes))
         scopes = [(len(rows.sizes),), *(scope for part in self.parts for scope in part.scopes)]
         self.network = Network((*rows.sizes, len(tables)), scopes)
-        self.circuits = [Circuit(part.graph(), rows.values) for part in self.parts]
+        kind = Circuit if rows.values.min() == MISSING else LookUps
+        self.circuits = [kind(part.graph(), rows.values) for part in self.parts]
         self.bounds = np.cumsum([len(tables), *(part.lengths.sum() for part in self.parts[:-1])])
         self.maximum = Maximum(
             self.network.estimate(np.concatenate(counts), rows.smoothing), -np.inf, 0, False

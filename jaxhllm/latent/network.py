@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm.arrays import starts
-from jaxhllm.factors.tensors import TableFactors
 from jaxhllm.inference.circuit import LOWEST
 from jaxhllm.inference.graph import FactorGraph
 
@@ -52,8 +51,14 @@ class Network:
         return int((self.widths - 1).sum())
 
     def graph(self, logs: Cells | None = None) -> FactorGraph:
-        tables = self.tables(np.zeros(self.lengths.sum()) if logs is None else logs)
-        return FactorGraph.of([TableFactors(np.array([s]), table[None]) for s, table in tables], self.sizes)
+        order = max(map(len, self.scopes))
+        variables = np.array([(*scope, *[len(self.sizes)] * (order - len(scope))) for scope in self.scopes])
+        shapes = np.array([*self.sizes, 1])[variables]
+        strides = np.where(shapes > 1, self.lengths[:, None] // shapes.cumprod(axis=1), 0)
+        indices = np.where(shapes > 1, variables, len(self.sizes)), strides, starts(self.lengths)
+        variables, strides, firsts = (part.astype(np.int32) for part in indices)
+        values = np.zeros(self.lengths.sum()) if logs is None else logs
+        return FactorGraph(self.sizes, variables, strides, firsts, values)
 
     def tables(self, cells: Cells) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
         parts = np.split(cells, starts(self.lengths)[1:])

@@ -8,8 +8,8 @@ import numpy as np
 from jaxhllm.latent.continuous import GaussianRows
 from jaxhllm.latent.discrete import DiscreteRows
 from jaxhllm.latent.em import Settings
-from jaxhllm.latent.grouping import Method, Skeleton, learn, spanning
-from jaxhllm.latent.information import Distances
+from jaxhllm.latent.grouping import Method, learn
+from jaxhllm.latent.skeleton import Skeleton
 
 Rows = DiscreteRows | GaussianRows
 
@@ -26,19 +26,19 @@ class _Proposal(NamedTuple):
 
 def regularised(
     rows: Rows,
-    distances: Distances,
+    skeleton: Skeleton,
     method: Method,
     settings: Settings,
     *,
     shortest: float | None,
     max_hidden: float,
 ) -> Skeleton:
-    """From the spanning tree, replace the star whose latent subtree gains most, until none gains.
+    """In a tree of the columns, replace the star whose latent subtree gains most, until none gains.
 
     New hidden nodes are drawn for every row, and are from then on treated as observed.
     """
     local = replace(settings, restarts=1, tolerance=_LOCAL_TOLERANCE, max_steps=_LOCAL_STEPS)
-    skeleton, rng, completed = spanning(distances), np.random.default_rng(settings.seed), _split(rows)
+    rng, completed = np.random.default_rng(settings.seed), _split(rows)
 
     def propose(centre: int) -> _Proposal:
         nodes = [centre, *sorted(skeleton.near[centre])]

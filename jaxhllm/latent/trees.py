@@ -1,6 +1,7 @@
 """Latent trees from a table."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -8,15 +9,17 @@ import pandas as pd
 
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, as_frame, split_counts
 from jaxhllm.data.variables import listed
+from jaxhllm.graphs.trees import best_edges
 from jaxhllm.hierarchical.options import check_choice, check_count, check_number
 from jaxhllm.latent.continuous import read_numbers
 from jaxhllm.latent.discrete import DiscreteFit, DiscreteRows, read_rows
 from jaxhllm.latent.em import MAX_STEPS, RESTARTS, TOLERANCE, Settings
 from jaxhllm.latent.gaussian import GaussianTree
-from jaxhllm.latent.grouping import Method, learn
+from jaxhllm.latent.grouping import Method, learn, spanning
 from jaxhllm.latent.information import Distances, seen_levels
 from jaxhllm.latent.regularised import Rows, regularised
 from jaxhllm.latent.scoring import Select, Sizes, best_of, candidates, report, search
+from jaxhllm.latent.skeleton import Skeleton
 from jaxhllm.model.topology import Topology
 
 TreeMethod = Literal["clnj", "clrg", "nj", "rg", "regclnj", "regclrg"]
@@ -25,6 +28,8 @@ TreeMethod = Literal["clnj", "clrg", "nj", "rg", "regclnj", "regclrg"]
 _MOST_STATES = 10
 # With no more distinct fractions than this, a column is categorical.
 _MOST_FRACTIONS = 15
+# In nats: a Bayes factor of 20.
+_CLEARLY = 3.0
 
 
 def tree(
@@ -66,33 +71,23 @@ def tree(
     frame = as_frame(table)
     if states is None and _is_continuous(frame, counts):
         return gaussian_tree(frame, counts=counts, missing=missing, **shape, **fitting)
-    _check(**shape)
     check_choice("select", select, Select)
-    settings, sizes = Settings(**fitting), candidates("states", states, 2)
-    dataset, rows = read_rows(table if isinstance(table, pd.DataFrame) else frame, counts, missing, smoothing)
-    shapes: dict[int, Topology] = {}
-    full_rank = rows.correlations.shape[2] + 1
-
-    def fit(size: int) -> DiscreteFit:
-        # Distances of full rank are exact for a true tree, but those of a lower rank have far less noise.
-        own, fits = rows.with_states(size), []
-        for rank in sorted({min(size, full_rank), *(shapes or [2])}):
-            if rank not in shapes:
-                found = _shape(own, rows.distances(rank), dataset.variables.names, settings, **shape)
-                shapes[rank] = found
-            fits.append((rank, own.fit(shapes[rank], settings)))
-        rank, best = max(fits, key=lambda pair: round(pair[1].score.merit(select), 6))
-        for other in shapes.keys() - {rank}:
-            del shapes[other]
-        return best
-
-    most = int(np.clip(seen_levels(rows.tables).max(), 2, _MOST_STATES))
-    fits = search(fit, sizes or range(2, most + 1), select, patience=len(sizes) if sizes else 2)
+    learner, sizes = _Learner(settings=Settings(**fitting), **shape), candidates("states", states, 2)
+    dataset, rows = read_rows(table, counts, missing, smoothing)
+    names = dataset.variables.names
+    fits, details = _fit_states(rows, names, learner, sizes, select), {"method": method}
+    plain = rows.fit(_chow_liu(rows).topology(names), learner.settings)
+    if plain.score.merit(select) > max(fit.score.merit(select) for fit in fits.values()) + _CLEARLY:
+        # Then the distances are far from adding up, as where levels differ in number and tables are singular.
+        fits = {
+            size: _grown(rows.with_states(size), learner, plain, select)
+            for size in sizes or {2, best_of(fits, select)}
+        }
+        details |= {"grown_from": "chow_liu"}
     best = fits[size := best_of(fits, select)]
     fields = {"incomplete": dataset.incomplete, "missing": missing, **best.maximum.record}
     return best.model(
-        dataset.variables,
-        report("latent_tree", best.score, {"method": method, "states": size}, fits, **fields),
+        dataset.variables, report("latent_tree", best.score, details | {"states": size}, fits, **fields)
     )
 
 
@@ -115,11 +110,11 @@ def gaussian_tree(
     >>> gaussian_tree(rng.normal(size=(500, 1)) + rng.normal(size=(500, 4))).hidden
     ['h1']
     """
-    _check(method, shortest, max_hidden)
     check_choice("missing", missing, MissingPolicy)
     settings = Settings(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
+    learner = _Learner(method=method, shortest=shortest, max_hidden=max_hidden, settings=settings)
     names, rows, incomplete = read_numbers(table, counts, missing)
-    fit = rows.fit(_shape(rows, rows.distances(), names, settings, method, shortest, max_hidden), settings)
+    fit = rows.fit(learner.skeleton(rows, rows.distances()).topology(names), settings)
     fields = {"incomplete": incomplete, "missing": missing, **fit.maximum.record}
     return fit.model(report("gaussian_tree", fit.score, {"method": method}, **fields))
 
@@ -159,30 +154,77 @@ def _identifiable(rows: DiscreteRows, names: Sequence[Hashable], states: int | N
     return states or most
 
 
-def _check(method: TreeMethod, shortest: float | None, max_hidden: int | None) -> None:
-    check_choice("method", method, TreeMethod)
-    if shortest is not None:
-        check_number("shortest", shortest)
-    if max_hidden is not None:
-        check_count("max_hidden", max_hidden, 0)
-        if not method.startswith("reg"):
-            raise ValueError(f"method={method!r} cannot keep to max_hidden. Use 'regclnj' or 'regclrg'.")
+@dataclass(frozen=True, kw_only=True)
+class _Learner:
+    method: TreeMethod
+    shortest: float | None
+    max_hidden: int | None
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, TreeMethod)
+        if self.shortest is not None:
+            check_number("shortest", self.shortest)
+        if self.max_hidden is not None:
+            check_count("max_hidden", self.max_hidden, 0)
+            if self.method == self.grouping:
+                raise ValueError(
+                    f"method={self.method!r} cannot keep to max_hidden. Use 'regclnj' or 'regclrg'."
+                )
+
+    @property
+    def grouping(self) -> Method:
+        return cast(Method, self.method.removeprefix("reg"))
+
+    def skeleton(self, rows: Rows, between: Distances) -> Skeleton:
+        if self.method == self.grouping:
+            return learn(between, self.grouping, shortest=self.shortest)
+        return self.regularised(rows, spanning(between))
+
+    def regularised(self, rows: Rows, start: Skeleton) -> Skeleton:
+        most = np.inf if self.max_hidden is None else self.max_hidden
+        return regularised(rows, start, self.grouping, self.settings, shortest=self.shortest, max_hidden=most)
 
 
-def _shape(
-    rows: Rows,
-    between: Distances,
-    names: Sequence[Hashable],
-    settings: Settings,
-    method: TreeMethod,
-    shortest: float | None,
-    max_hidden: int | None,
-) -> Topology:
-    grouping = cast(Method, method.removeprefix("reg"))
-    if grouping == method:
-        return learn(between, grouping, shortest=shortest).topology(names)
-    most = np.inf if max_hidden is None else max_hidden
-    return regularised(rows, between, grouping, settings, shortest=shortest, max_hidden=most).topology(names)
+def _fit_states(
+    rows: DiscreteRows, names: Sequence[Hashable], learner: _Learner, sizes: list[int] | None, select: Select
+) -> dict[int, DiscreteFit]:
+    """Distances of full rank are exact for a true tree, but those of a lower rank have far less noise.
+
+    So each number of states is fitted on the tree of its own rank, and on the best tree so far.
+    """
+    shapes: dict[int, Topology] = {}
+    full_rank, best_rank = rows.correlations.shape[2] + 1, 2
+
+    def fit(size: int) -> DiscreteFit:
+        nonlocal best_rank
+        own, ranks = rows.with_states(size), {best_rank, min(size, full_rank)}
+        for rank in ranks - shapes.keys():
+            shapes[rank] = learner.skeleton(own, rows.distances(rank)).topology(names)
+        fits = {rank: own.fit(shapes[rank], learner.settings) for rank in ranks}
+        best_rank = best_of(fits, select)
+        return fits[best_rank]
+
+    most = int(np.clip(seen_levels(rows.tables).max(), 2, _MOST_STATES))
+    return search(fit, sizes or range(2, most + 1), select, patience=len(sizes) if sizes else 2)
+
+
+def _grown(rows: DiscreteRows, learner: _Learner, plain: DiscreteFit, select: Select) -> DiscreteFit:
+    """The Chow-Liu tree, with the hidden nodes that improve it."""
+    fit = rows.fit(
+        learner.regularised(rows, _chow_liu(rows)).topology(plain.topology.names), learner.settings
+    )
+    return max(plain, fit, key=lambda own: own.score.merit(select))
+
+
+def _chow_liu(rows: DiscreteRows) -> Skeleton:
+    between = rows.distances(2)
+    edges = (
+        (a, b, between.matrix.item(a, b))
+        for a, b in best_edges(rows.tables).tolist()
+        if between.parts[a] == between.parts[b]
+    )
+    return Skeleton(len(rows.sizes), edges)
 
 
 def _is_continuous(frame: pd.DataFrame, counts: CountsLike) -> bool:
