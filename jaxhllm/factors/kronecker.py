@@ -26,7 +26,7 @@ def along_axes(matrices: Sequence[Float[AnyArray, "batch new old"]], values: Val
     """
     batch = len(values)
     # Each product moves the last axis to the front, so a full round restores the order with no transpose.
-    for matrix in reversed(_merged(matrices)):
+    for matrix in reversed(merged(matrices)):
         matrix, stacked = matrix.astype(values.dtype), values.reshape(batch, -1, matrix.shape[2])
         if isinstance(stacked, np.ndarray):
             values = np.matmul(matrix, stacked.swapaxes(1, 2))
@@ -37,13 +37,13 @@ def along_axes(matrices: Sequence[Float[AnyArray, "batch new old"]], values: Val
     return values.reshape(batch, -1)
 
 
-def _merged(matrices: Sequence[AnyArray]) -> list[AnyArray]:
-    merged = list(matrices[:1])
+def merged(matrices: Sequence[AnyArray]) -> list[AnyArray]:
+    result = list(matrices[:1])
     for matrix in matrices[1:]:
-        last = merged[-1]
+        last = result[-1]
         new, old = last.shape[1] * matrix.shape[1], last.shape[2] * matrix.shape[2]
         if max(new, old) > _MERGED_LENGTH:
-            merged.append(matrix)
+            result.append(matrix)
         else:
-            merged[-1] = (last[:, :, None, :, None] * matrix[:, None, :, None, :]).reshape(-1, new, old)
-    return merged
+            result[-1] = (last[:, :, None, :, None] * matrix[:, None, :, None, :]).reshape(-1, new, old)
+    return result

@@ -26,8 +26,8 @@ _LOOSENESS = 0.05
 _MANY = 0.1
 # Terms that would enter at this share of lam are taken along, or each would cost a round of its own.
 _NEARLY = 0.9
-# A round adds as many cells as are active, or this many.
-_FEWEST_NEW_CELLS = 2048
+# A round adds as many cells as are active, or this many, or this share of those that there is room for.
+_FEWEST_NEW_CELLS, _NEW_SHARE = 2048, 1 / 8
 # A term whose first step would be below this share of the tolerance counts as optimal at zero.
 _NEGLIGIBLE = 0.1
 # A rough fit has this many times the tolerance, which leaves its objective right to about four digits.
@@ -144,7 +144,7 @@ class Controller:
         """The optimum of each lane at its lam, over all tested terms, to `slack` times the tolerance."""
         if min(lams) > 0 and self.design.options.penalty != "ridge":
             self._extrapolate(lams)
-            return self._run(lambda tolerance: self._search(lams, tolerance), lams, slack)
+            return self._run(lambda tolerance: self._search(lams, tolerance, rough=slack > 1), lams, slack)
         check_all_terms(self.design)
         terms = filter(self.design.allows, all_terms(len(self.design.columns), self.design.max_order))
         return self.fit_terms({*terms, *self.design.forced}, lams, slack=slack)
@@ -203,7 +203,7 @@ class Controller:
     def _dtype(self, lams: Sequence[float]) -> np.dtype:
         return loss_dtype(self.design, _FLOAT64, self._tolerance(lams))
 
-    def _search(self, lams: Sequence[float], final: float) -> list[list[Solution]]:
+    def _search(self, lams: Sequence[float], final: float, *, rough: bool) -> list[list[Solution]]:
         working, tolerance, history = set(), np.inf, []
         while True:
             # Once the tolerance is final the set only grows, so the search ends.
@@ -212,13 +212,14 @@ class Controller:
                 return history
             kept, least = (working, _NEGLIGIBLE * final) if settled else (self.active, None)
             entering = self._entering(lams, kept, least, thorough)
-            if settled and not entering:
+            # A rough fit leaves out the stragglers whose joint pull is within its tolerance.
+            if settled and _pull(entering) <= rough * final:
                 entering = self._entering(lams, kept, least, thorough := True)
-                if not entering:
+                if _pull(entering) <= rough * final:
                     return history
             nearly = self._entering([_NEARLY * lam for lam in lams], kept, None, thorough) if history else {}
             working = self._grown(kept, list(entering), list(entering | nearly), settled)
-            loose = min(_LOOSENESS * float(np.linalg.norm(list(entering.values()))), tolerance / 2)
+            loose = min(_LOOSENESS * _pull(entering), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
             history.append(self._solve(working, lams, tolerance))
             if self.search.frozen is None and self.design.options.search == "auto" and self.too_dear(self):
@@ -245,7 +246,8 @@ class Controller:
 
     def _affordable(self, terms: list[Term]) -> list[Term]:
         """The first of these terms, as many as one round may add."""
-        budget = max(_FEWEST_NEW_CELLS, term_cells(self.design, self.active).sum())
+        fewest = max(_FEWEST_NEW_CELLS, _NEW_SHARE * self.capacity.lengths["params"])
+        budget = max(fewest, term_cells(self.design, self.active).sum())
         return terms[: 1 + np.searchsorted(np.cumsum(term_cells(self.design, terms)), budget)]
 
     def _solve(self, working: Iterable[Term], lams: Sequence[float], tolerance: float) -> list[Solution]:
@@ -266,3 +268,7 @@ class Controller:
         ]
         self.on_round(min(lams), len(self.scans[-1].active))
         return solutions
+
+
+def _pull(entering: dict[Term, float]) -> float:
+    return float(np.linalg.norm(list(entering.values())))
