@@ -63,7 +63,7 @@ def usps(folder: Path) -> pd.DataFrame:
     """The ridge would need all 2.8 million triples, so it has no three-way model."""
     models = {name: own for name, own in MODELS.items() if name != "three-way ridge"}
     table = read(folder, "usps.train").drop(columns="digit") // 64
-    return compare(table, len(table) // 2, 3, models, loss="pseudo", parameterization="weighted_ising")
+    return compare(table, 2000, 3, models, loss="pseudo", parameterization="weighted_ising")
 
 
 def recovery(folder: Path) -> pd.DataFrame:

@@ -188,7 +188,7 @@ class FieldLoss(eqx.Module):
         levels, tallies = np.array(basis.tally)[owners], jnp.sum(on, axis=0, dtype=jnp.int32)
         shares = np.where(levels >= 0, basis.projections[np.arange(basis.features), levels], 0)
         if_on, if_off = take(increments, jnp.maximum(tallies - 1, 0)), take(increments, tallies)
-        return shares.astype(increments.dtype)[:, None] * jnp.where(
+        return jnp.asarray(shares, increments.dtype)[:, None] * jnp.where(
             take(on, owners), if_on[None], if_off[None]
         )
 
