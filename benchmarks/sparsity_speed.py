@@ -2,8 +2,8 @@
 
     python benchmarks/sparsity_speed.py {logistic,group,grid} [--cap SECONDS]
 
-The peers must be importable. Each runs at the loosest power of ten of its own tolerance that brings every
-objective within a relative 1e-6 of the best, and its error is printed. A path is cut off after the cap.
+The peers must be importable. Each runs at a tolerance of its own that brings the objectives within a few
+millionths of the best, and its largest relative error is printed. A path is cut off after the cap.
 """
 
 import argparse
@@ -140,7 +140,7 @@ def paths(name: str, cap: float) -> None:
             f"jaxhllm, {solver}, {tolerance:g}: {seconds:.2f} s, {error(np.c_[path.coefs, path.intercepts])}"
         )
     for peer, (follow, tolerance) in PEERS[name].items():
-        _, warm_up = timed(list, follow(X, y, best.lams[1:3], tolerance))
+        _, warm_up = timed(list, follow(X, y, best.lams[1:2], tolerance))
         found, start = [], time.perf_counter()
         for params in follow(X, y, best.lams, tolerance):
             found.append(params.copy())
@@ -173,11 +173,11 @@ def grid(rows: int, side: int = 50, lam: float = 0.01) -> None:
     owns = (groups.group == group for group in range(groups.count))
     norm = sum(cp.norm(cp.multiply(groups.weights[own], w[groups.member[own]])) for own in owns)
     # The Gram matrix has a third as many entries as X, which spares Clarabel much of its work.
-    loss = (cp.quad_form(w, cp.psd_wrap(X.T @ X)) - 2 * (y @ X) @ w + y @ y) / (2 * rows)
+    loss = (cp.quad_form(w, cp.psd_wrap(X.T @ X / rows)) - 2 * (y @ X / rows) @ w + y @ y / rows) / 2
     problem = cp.Problem(cp.Minimize(loss + lam / 2 * cp.square(norm)))
-    value, seconds = timed(
-        problem.solve, solver="CLARABEL", tol_gap_rel=1e-6, tol_gap_abs=1e-6, tol_feas=1e-6
-    )
+    # Clarabel is slower with a second thread on two cores.
+    options = {"max_threads": 1, "tol_gap_rel": 1e-6, "tol_gap_abs": 1e-6, "tol_feas": 1e-6}
+    value, seconds = timed(problem.solve, solver="CLARABEL", **options)
     print(
         f"cvxpy: {seconds:.1f} s, {problem.solver_stats.solve_time:.1f} s of it in Clarabel, objective {value:.9f}"
     )
