@@ -15,8 +15,9 @@ import jaxhllm as hllm
 from jaxhllm.graphs.neighbours import greedy_edges
 from jaxhllm.graphs.study import Study
 
-COLUMNS, REPEATS = 36, 20
-ROWS = (125, 250, 500, 750, 1000, 2000, 5000)
+COLUMNS, REPEATS = 36, 10
+SHAPES = ("chain", "grid", "star")
+ROWS = (125, 250, 500, 1000, 5000)
 # The lasso of the paper has lam = c sqrt(log(columns) / rows), with c tuned. Here the best c is picked afterwards.
 CONSTANTS = np.geomspace(4, 0.5, 10)
 
@@ -38,15 +39,19 @@ def successes(shape: str, rows: int) -> dict[str, float]:
     return {name: float(np.mean(each, axis=0).max()) for name, each in found.items()}
 
 
-if __name__ == "__main__":
+def draw(results: dict[str, pd.DataFrame], file: str) -> None:
     figure, axes = plt.subplots(1, 3, figsize=(9, 2.9), sharey=True, layout="constrained")
-    for shape, ax in zip(("chain", "grid", "star"), axes, strict=True):
-        shares = pd.DataFrame([successes(shape, rows) for rows in ROWS], ROWS)
-        print(shape, shares.T.to_string(), sep="\n", flush=True)
+    for (shape, shares), ax in zip(results.items(), axes, strict=True):
         shares.plot(ax=ax, logx=True, style=["o-", "s--", "^:"], legend=False, title=shape, xlabel="rows")
-        ax.set_xticks([125, 500, 2000, 5000], ["125", "500", "2,000", "5,000"])
+        ax.set_xticks(ROWS, [f"{rows:,}" for rows in ROWS])
         ax.minorticks_off()
     axes[0].set_ylabel("share recovered exactly")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(file, dpi=100)
+
+
+if __name__ == "__main__":
+    results = {shape: pd.DataFrame([successes(shape, rows) for rows in ROWS], ROWS) for shape in SHAPES}
+    print(pd.concat(results).to_string())
     if len(sys.argv) > 1:
-        figure.savefig(sys.argv[1], dpi=100)
+        draw(results, sys.argv[1])

@@ -52,20 +52,22 @@ def paths(table: pd.DataFrame, rscript: str, adelie_python: str) -> None:
                 by_column = result[1:].reshape(table.shape[1], -1)
                 with np.errstate(invalid="ignore"):
                     excess = ours / objectives(rows, lams, by_column[:, 1:].reshape(*lams.T.shape, -1)) - 1
-                lost = np.isnan(excess).any(axis=0)
+                # A peer has given up if it returns no solution, or one that is far from optimal.
+                lost = ~(excess > -1e-3).all(axis=0)
                 print(
                     f"{name}, {processes} process(es): {result[0]:.2f} s, {result[0] / warm:.1f} times ours; "
                     f"{by_column[~lost, 0].sum() / processes:.2f} s on finished columns; ours is from "
-                    f"{np.nanmin(excess):+.1e} to {np.nanmax(excess):+.1e} of its objective; "
+                    f"{excess[:, ~lost].min():+.1e} to {np.nanmax(excess):+.1e} of its objective; "
                     f"gave up on {', '.join(table.columns[lost]) or 'none'}"
                 )
 
 
 def trees(table: pd.DataFrame) -> None:
-    from pgmpy.estimators import TreeSearch
-
     model, first = timed(hllm.graphs.chow_liu, table, smoothing=0)
     warm = np.median([timed(hllm.graphs.chow_liu, table, smoothing=0)[1] for _ in range(REPEATS)])
+    # Imported late, so that our first call pays for SciPy.
+    from pgmpy.estimators import TreeSearch
+
     tree, theirs = timed(lambda: TreeSearch(table, root_node=table.columns[0]).estimate(show_progress=False))
     same = set(map(frozenset, tree.edges)) == set(map(frozenset, model.terms))
     print(

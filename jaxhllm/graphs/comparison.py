@@ -167,7 +167,7 @@ def _declared(variables: Variables, codes: Int[np.ndarray, "rows variables"]) ->
 
 
 def _is_narrow(model: Model) -> bool:
-    sizes = model.variables.sizes
+    sizes = model.nodes.sizes
     return plan(FactorGraph.of(model.factors, sizes), (1 << len(sizes)) - 1) is not None
 
 

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from math import comb, inf, log, pi, sqrt
 from typing import Any, Literal, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float
 
-from jaxhllm.arrays import AnyArray
 from jaxhllm.data.table import TableLike, as_frame
 from jaxhllm.data.variables import listed
 from jaxhllm.graphs.independence import Criterion, MomentTests
@@ -20,6 +18,7 @@ from jaxhllm.graphs.separation import Among, check_separation, inseparable
 from jaxhllm.hierarchical.options import check_choice, check_count, check_number
 from jaxhllm.messages import warn
 from jaxhllm.model.report import ConvergenceWarning
+from jaxhllm.penalties.weighted_norm import L1Norm
 from jaxhllm.solvers.interface import Scalar, Vector
 from jaxhllm.solvers.loop import minimize
 from jaxhllm.solvers.quasi_newton import QuasiNewton
@@ -213,18 +212,12 @@ class _Moments:
         return GaussianGraph(self.mean, next(frames), next(frames), converged, **settings)
 
 
-class _BoundedLasso(eqx.Module):
-    lams: Float[AnyArray, " size"]
-    bounds: Float[AnyArray, " size"]
+class _BoundedLasso(L1Norm):
+    bounds: Float[Array, " size"]
 
-    def value(self, x: Vector) -> Scalar:
-        return jnp.sum(self.lams * jnp.abs(x))
-
-    def start_prox(self, x: Vector) -> Scalar:
-        return jnp.zeros((), x.dtype)
-
-    def prox(self, x: Vector, step: Scalar, memory: Scalar) -> tuple[Vector, Scalar, Scalar]:
-        return jnp.sign(x) * jnp.clip(jnp.abs(x) - step * self.lams, 0, self.bounds), memory, memory
+    def prox(self, x: Vector, step: Scalar, memory: None) -> tuple[Vector, None, Scalar]:
+        shrunk, _, error = super().prox(x, step, memory)
+        return jnp.clip(shrunk, -self.bounds, self.bounds), None, error
 
 
 def _solve(correlations: Matrix, lams: Matrix, bounds: Matrix, start: Matrix) -> tuple[Matrix, bool]:
@@ -233,7 +226,7 @@ def _solve(correlations: Matrix, lams: Matrix, bounds: Matrix, start: Matrix) ->
     start = np.clip(start, -bounds, bounds)
     start = start if np.linalg.eigvalsh(start)[0] > 1e-6 else np.eye(len(start))
     with jax.enable_x64(True):
-        penalty = _BoundedLasso(np.where(diagonal, 0, lams).ravel(), bounds.ravel())
+        penalty = _BoundedLasso(*jax.device_put((np.where(diagonal, 0, lams).ravel(), bounds.ravel())))
         precision, converged = jax.device_get(_most_likely(correlations, penalty, start))
     return (precision + precision.T) / 2, bool(converged)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, combinations
 from math import log, prod
 from typing import Self
@@ -25,6 +25,9 @@ _FEWEST_IN_STRATUM = 20
 _NOTHING = 1e-12
 _JITTER, _DETERMINED = 1e-10, 1e-7
 
+Others = Int[np.ndarray, " others"]
+# For each of the others, the columns that may be in a separator.
+Pools = Bool[np.ndarray, "others variables"]
 # Shares of the observations, for two columns in each stratum of each separator.
 Strata = Float[np.ndarray, "levels_a levels_b *strata"]
 # Combines the values of strata, by a NumPy ufunc, into one for each separator.
@@ -60,20 +63,14 @@ class TableTests:
             (cases.codes[self.owners] == levels[:, None].astype(np.int16)).T
         )
 
-    def separated(
-        self,
-        a: int,
-        others: Int[np.ndarray, " others"],
-        size: int,
-        pools: Bool[np.ndarray, "others variables"],
-    ) -> Bool[np.ndarray, " others"]:
+    def separated(self, a: int, others: Others, size: int, pools: Pools) -> Bool[np.ndarray, " others"]:
         if size == 0:
             return self._marginally(a, others)
         if size == 1:
             return np.fromiter(self._by_one(a, others, pools), bool)
         return np.array([self._by_several(a, b, size, pool) for b, pool in zip(others, pools, strict=True)])
 
-    def _marginally(self, a: int, others: Int[np.ndarray, " others"]) -> Bool[np.ndarray, " others"]:
+    def _marginally(self, a: int, others: Others) -> Bool[np.ndarray, " others"]:
         separated, sizes = np.zeros(len(others), bool), self.cases.sizes[others]
         for size in np.unique(sizes):
             alike = others[sizes == size]
@@ -86,7 +83,7 @@ class TableTests:
             )
         return separated
 
-    def _by_one(self, a: int, others: Int[np.ndarray, " others"], pools: np.ndarray) -> Iterator[bool]:
+    def _by_one(self, a: int, others: Others, pools: Pools) -> Iterator[bool]:
         sizes, everything = self.cases.sizes, np.arange(len(self.owners))
         for part in chunks(len(others), sizes[a] * sizes[others].max() * len(everything)):
             own = others[part]
@@ -110,13 +107,7 @@ class TableTests:
                 first = last[:-1][part]
                 left = self._levels(first)
                 tables = self._count([a, b, *listed], left, right)
-
-                def gather(
-                    combine: np.ufunc, each: np.ndarray, first: np.ndarray = first, last: np.ndarray = last
-                ) -> np.ndarray:
-                    by_first = combine.reduceat(combine.reduce(each, axis=0), starts(sizes[first]), axis=0)
-                    return combine.reduceat(by_first, starts(sizes[last]), axis=1)
-
+                gather = partial(_by_pairs, sizes[first], sizes[last])
                 strata = tables.reshape(sizes[a], sizes[b], -1, len(left), len(right))
                 found = self._judge(strata, gather, self.criterion.together[a, b])
                 powerful = prod(seen[list(listed)].tolist()) * np.outer(seen[first], seen[last]) <= most
@@ -152,9 +143,17 @@ class TableTests:
     def _judge(
         self, tables: Strata, gather: Gather, observations: np.ndarray | float
     ) -> Bool[np.ndarray, "..."]:
-        """A separator that leaves either column no freedom, as its duplicate does, says nothing and cuts nothing."""
+        """A separator that leaves either column no freedom, as its duplicate does, cuts nothing."""
         judge = _by_information if self.criterion.test == "information" else _by_variation
         return judge(tables, gather, observations, self.criterion)
+
+
+def _by_pairs(
+    left: Int[np.ndarray, " left"], right: Int[np.ndarray, " right"], combine: np.ufunc, each: np.ndarray
+) -> np.ndarray:
+    """A `Gather` for strata whose last two axes run through the levels of columns of these sizes."""
+    by_left = combine.reduceat(combine.reduce(each, axis=0), starts(left), axis=0)
+    return combine.reduceat(by_left, starts(right), axis=1)
 
 
 def _by_information(
@@ -216,25 +215,15 @@ class MomentTests:
             ).T
         return cls(moments, cases.degrees, criterion)
 
-    def separated(
-        self,
-        a: int,
-        others: Int[np.ndarray, " others"],
-        size: int,
-        pools: Bool[np.ndarray, "others variables"],
-    ) -> Bool[np.ndarray, " others"]:
+    def separated(self, a: int, others: Others, size: int, pools: Pools) -> Bool[np.ndarray, " others"]:
         if size == 0:
             return self._judge(np.column_stack([np.full(len(others), a), others]))
         separated = []
         for b, pool in zip(others, pools, strict=True):
             sets = np.flatnonzero(pool)[_subsets(np.count_nonzero(pool), size)]
-            parts = (sets[part] for part in chunks(len(sets), ((size + 2) * self.degrees.max()) ** 2))
-            separated.append(
-                any(
-                    self._judge(np.hstack([own, [[a, b]] * np.ones((len(own), 1), int)])).any()
-                    for own in parts
-                )
-            )
+            tests = np.column_stack([sets, np.tile([a, b], (len(sets), 1))])
+            parts = chunks(len(tests), ((size + 2) * self.degrees.max()) ** 2)
+            separated.append(any(self._judge(tests[part]).any() for part in parts))
         return np.array(separated)
 
     def _judge(self, tests: Int[np.ndarray, "tests columns"]) -> Bool[np.ndarray, " tests"]:

@@ -18,6 +18,8 @@ from jaxhllm.graphs.study import Cases, Rule, Study, checked, joined
 from jaxhllm.hierarchical.options import LossName, check_choice, check_count, check_number
 from jaxhllm.model.model import Model
 
+# IsingFit's and mgm's weight on the number of possible neighbours.
+_GAMMA = 0.25
 # glmnet's path: 100 lams, from the first at which a neighbour enters down to 1e-4 of it.
 _SHARES = np.geomspace(1, 1e-4, 100)
 # A path ends once its criterion has not improved for this many lams, and is this many parameters' price worse.
@@ -52,7 +54,7 @@ def nodewise(
     counts: CountsLike = None,
     missing: MissingPolicy = "use",
     rule: Rule = "and",
-    gamma: float = 0.25,
+    gamma: float = _GAMMA,
     lam: float | None = None,
     refit: bool = False,
     loss: LossName = "auto",
@@ -118,7 +120,7 @@ def nodewise_path(
         raise ValueError(f"lams={lams!r} is not a list of numbers. Pass one such as [0.1, 0.01].")
     given = None if lams is None else np.array([check_number("lam", lam, positive=True) for lam in lams])
     study = Study.read(table, counts, missing, loss="pseudo", seed=seed)
-    cases = study.completed(lambda cases: _Chosen(cases, 0.25, None).edges("or"))
+    cases = study.completed(lambda cases: _Chosen(cases, _GAMMA, None).edges("or"))
 
     names, place = study.design.variables.names, study.design.columns
     shape = (steps if given is None else len(given), len(names))

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term
-from jaxhllm.graphs.independence import Criterion, MomentTests, TableTests
+from jaxhllm.graphs.independence import Criterion, MomentTests, Others, Pools, TableTests
 from jaxhllm.graphs.study import Cases, Study, joined
 from jaxhllm.hierarchical.options import LossName, check_choice, check_count, check_number
 from jaxhllm.messages import approximately
@@ -27,13 +27,7 @@ class Tests(Protocol):
         """How much each column multiplies the work of a test by. Zero for one that does not vary."""
         ...
 
-    def separated(
-        self,
-        a: int,
-        others: Int[np.ndarray, " others"],
-        size: int,
-        pools: Bool[np.ndarray, "others variables"],
-    ) -> Bool[np.ndarray, " others"]:
+    def separated(self, a: int, others: Others, size: int, pools: Pools) -> Bool[np.ndarray, " others"]:
         """For each of `others`, whether some `size` columns of its pool make it independent of `a`."""
         ...
 

@@ -13,6 +13,7 @@ from jaxhllm.graphs.batches import in_batches
 from jaxhllm.hierarchical.options import check_count, check_number
 from jaxhllm.messages import warn
 from jaxhllm.model.report import ConvergenceWarning
+from jaxhllm.penalties.weighted_norm import L1Norm
 from jaxhllm.solvers.interface import Scalar, Vector
 from jaxhllm.solvers.loop import minimize
 from jaxhllm.solvers.quasi_newton import QuasiNewton
@@ -188,16 +189,6 @@ def _blocks(candidates: Iterable[int | Sequence[int]], size: int) -> Int[np.ndar
     return blocks
 
 
-class _NoPenalty:
-    def value(self, x: Vector) -> Scalar:
-        return jnp.zeros((), x.dtype)
-
-    start_prox = value
-
-    def prox(self, x: Vector, step: Scalar, memory: Scalar) -> tuple[Vector, Scalar, Scalar]:
-        return x, memory, memory
-
-
 class _Function:
     """One loss as `Problems`. Nothing is known of its form, so every candidate is fitted at every step."""
 
@@ -213,7 +204,12 @@ class _Function:
             smooth = jax.value_and_grad(lambda x: loss(jnp.where(free, x, start)))
             tolerance = _TOLERANCE * max(abs(float(first)), price)
             found = minimize(
-                smooth, _NoPenalty(), start, solver=QuasiNewton(), tolerance=tolerance, max_steps=_MAX_STEPS
+                smooth,
+                L1Norm(jnp.zeros_like(start)),
+                start,
+                solver=QuasiNewton(),
+                tolerance=tolerance,
+                max_steps=_MAX_STEPS,
             )
             return found.x, found.objective, found.converged
 

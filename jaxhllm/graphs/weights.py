@@ -20,10 +20,10 @@ def adjacency(model: Model) -> pd.DataFrame:
     >>> adjacency(model).round(3).to_numpy().tolist()
     [[0.0, -1.386], [-1.386, 0.0]]
     """
-    weights = np.zeros((len(model.variables),) * 2)
-    for term, table in components(model.factors, model.variables.sizes):
+    weights = np.zeros((len(model.nodes),) * 2)
+    for term, table in components(model.factors, model.nodes.sizes):
         if len(term) == 2 and (degrees := np.prod(np.subtract(table.shape, 1))):
             weight = 4 * table[1, 1] if degrees == 1 else 2 * np.linalg.norm(table) / np.sqrt(degrees)
             weights[term] = weights[term[::-1]] = weight
-    names: Any = pd.Index(model.variables.names, tupleize_cols=False)
+    names: Any = pd.Index(model.nodes.names, tupleize_cols=False)
     return pd.DataFrame(weights, names, names)
