@@ -41,7 +41,7 @@ def work(job: str, *arguments: str) -> list[float]:
     import latent_planted as planted
 
     rng, kind = np.random.default_rng(0), arguments[0]
-    observed, pairs = planted.random_tree(1225, rng)
+    observed, pairs = planted.random_tree(1260, rng)
     truth = planted.topology(observed, pairs, -np.log(rng.uniform(0.5, 0.85, len(pairs))))
     if kind == "gaussian":
         rows = rng.normal(size=(10_000, observed)) @ np.linalg.cholesky(np.exp(-truth.distances())).T
@@ -58,7 +58,7 @@ def news100(folder: Path) -> None:
 
 
 def wide(folder: Path) -> None:
-    for kind, method in [("binary", "clnj"), ("gaussian", "clnj")]:
+    for kind, method in [("binary", "clnj"), ("binary", "clrg"), ("binary", "nj"), ("gaussian", "clnj")]:
         (columns, share), seconds, gigabytes = in_fresh_process(__file__, "wide", kind, method)
         print(
             f"{kind} {method}: {columns} columns, {seconds:.1f} s, {gigabytes:.1f} GB, {share:.1%} of splits"
@@ -163,7 +163,7 @@ def exact(folder: Path) -> None:
             print(f"{method}: {right} of {len(truths)} {name}")
 
 
-def recovery(folder: Path, runs: int = 50) -> None:
+def recovery(folder: Path, runs: int = 40) -> None:
     """The share of runs in which the tree is wrong. Each run draws its correlations from [0.2, 0.8]."""
     import latent_planted as planted
 

@@ -88,6 +88,8 @@ def test_a_planted_tree_is_found(table, method):
     assert planted.same(model.topology(), TRUTH, tolerance=0.15)
     assert model.log_prob(table).sum() == pytest.approx(model.report.log_likelihood)
     assert model.report.parameters == 21
+    assert "hidden variables 3, method" in repr(model)
+    assert "tried" not in repr(model)
 
 
 @pytest.mark.parametrize("method", ["clnj", "regclrg"])

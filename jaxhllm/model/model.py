@@ -5,6 +5,7 @@ Effects, files and exports are imported when first used, because a fit on a smal
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import equinox as eqx
@@ -293,11 +294,17 @@ class Model(eqx.Module):
     def _engine(self, method: Method, seed: int | None, sweeps: int) -> Engine:
         return engine_for(self._graph(), len(self.variables), method, seed, sweeps)
 
+    def _brief_report(self) -> Report:
+        """With the number of hidden variables in place of the scores of each size, which `latent.scores` lists."""
+        details = [detail for detail in self.report.details if not detail[0].startswith("tried/")]
+        hidden = [("hidden variables", len(self.hidden))] if self.hidden else []
+        return replace(self.report, details=(*hidden, *details))
+
     def __repr__(self) -> str:
-        return as_text(self.variables, self.strengths, self.report)
+        return as_text(self.variables, self.strengths, self._brief_report())
 
     def _repr_html_(self) -> str:
-        return as_html(self.variables, self.strengths, self.report)
+        return as_html(self.variables, self.strengths, self._brief_report())
 
 
 def restore(archive: "Archive") -> Model:
