@@ -1,4 +1,4 @@
-"""A change of variables that makes the smooth problems nearly round. It leaves their minimum where it is."""
+"""The preconditioner of the smooth problems, which halves the passes that they take."""
 
 from collections.abc import Callable
 
@@ -39,9 +39,9 @@ class Conditioning:
             self._cells[cells] += _POOLED_CELLS * mean_truth[cells].mean()
         self._cells = self._cells[template.slopes :]
 
-    def inverse_root(self, lam: float, curvature: float) -> Callable[[Vector], Vector]:
-        """The symmetric map for `lam + curvature * moments`."""
-        of_slopes, of_cells = ((lam + curvature * own) ** -0.5 for own in (self._variances, self._cells))
+    def inverse(self, lam: float, curvature: float) -> Callable[[Vector], Vector]:
+        """The inverse of `lam + curvature * moments`."""
+        of_slopes, of_cells = (1 / (lam + curvature * own) for own in (self._variances, self._cells))
 
         def apply(vector: Vector) -> Vector:
             slopes, cells = np.split(vector, [of_slopes.size])

@@ -18,9 +18,10 @@ from scipy.sparse import csgraph
 from jaxhllm.arrays import NOWHERE, AnyArray, dot, ragged, starts
 from jaxhllm.inference.elimination import log_sum
 
-_WIDTHS = (2, 16, 128)
-# Starting a step takes as long as this many table cells.
-_STEP_CELLS = 4000
+# For each width, starting a step takes as long as this many table cells. XLA makes one kernel of a loop of
+# single nodes, which is by far the quickest way along a deep tree.
+_STEP_CELLS = {1: 200, 16: 6000, 128: 6000}
+_DEEP = 64
 _MOST_STEP_CELLS = 2**22
 # Messages are matrix products, which need no exponential for each cell, unless the tables are many or so
 # steep that float64 would underflow.
@@ -124,21 +125,12 @@ def best_states(
 def _marginals(
     schedule: Schedule, scores: Array, tables: Array, at_roots: Array, mild: bool
 ) -> tuple[Array, Array, Array]:
-    width, messages = schedule.parents.shape[1], (_Products if mild else _Logs)(tables)
-    beliefs = _upward(schedule, scores, messages.up)
-
-    def descend(back: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (logs, marginals, pairs), step = carry, schedule.steps - 1 - back
-        above = marginals.at[schedule.parents[step]].get(mode="fill", fill_value=0)
-        own = _rows(beliefs, step, width)
-        below, pairs = messages.down(own, schedule.tables[step], above, pairs)
-        masses, top = _masses(own)
-        total = masses.sum(axis=1)
-        below += masses * (_rows(at_roots, step, width) / total)[:, None]
-        return _with_rows(logs, step, top[:, 0] + jnp.log(total)), _with_rows(marginals, step, below), pairs
-
-    start = jnp.zeros_like(at_roots), jnp.zeros_like(scores), jnp.zeros_like(tables)
-    return jax.lax.fori_loop(0, schedule.steps, descend, start)
+    messages = (_Products if mild else _Logs)(tables)
+    masses, tops = _masses(beliefs := _upward(schedule, scores, messages.up))
+    totals = masses.sum(axis=1)
+    # So far only the roots' marginals are known.
+    marginals = masses * (at_roots / totals)[:, None]
+    return tops[:, 0] + jnp.log(totals), *messages.down(schedule, beliefs, marginals)
 
 
 def _upward(schedule: Schedule, scores: AnyArray, send: Callable[[Array, Array], Array]) -> Array:
@@ -162,11 +154,21 @@ class _Products:
             jnp.log(dot(self._spread(masses, kinds), self.factors)) + top + _pick(self.tops, kinds)[:, None]
         )
 
-    def down(self, own: Array, kinds: Array, above: Array, pairs: Array) -> tuple[Array, Array]:
-        masses = self._spread(_masses(own)[0], kinds)
-        ratios = above / dot(masses, self.factors)
-        below = (masses * dot(ratios, self.factors.T)).reshape(len(own), len(pairs), -1).sum(axis=1)
-        return below, pairs + (self.factors * dot(masses.T, ratios)).reshape(pairs.shape)
+    def down(self, schedule: Schedule, beliefs: Array, marginals: Array) -> tuple[Array, Array]:
+        # All that needs no order stays outside the loop, since a long chain pays for each operation in it.
+        masses, width = self._spread(_masses(beliefs)[0], schedule.tables.ravel()), schedule.parents.shape[1]
+        sent = dot(masses, self.factors)
+
+        def descend(back: Array, marginals: Array) -> Array:
+            step = schedule.steps - 1 - back
+            ratios = _of_parents(marginals, schedule.parents[step]) / _rows(sent, step, width)
+            below = _rows(masses, step, width) * dot(ratios, self.factors.T)
+            below = below.reshape(width, len(self.tops), -1).sum(axis=1)
+            return _with_rows(marginals, step, _rows(marginals, step, width) + below)
+
+        marginals = jax.lax.fori_loop(0, schedule.steps, descend, marginals)
+        pairs = self.factors * dot(masses.T, _of_parents(marginals, schedule.parents.ravel()) / sent)
+        return marginals, pairs.reshape(len(self.tops), -1, pairs.shape[1])
 
     def _spread(self, masses: Array, kinds: Array) -> Array:
         """Each row in the block of its own table, so that one product serves all tables."""
@@ -182,11 +184,26 @@ class _Logs(NamedTuple):
     def up(self, own: Array, kinds: Array) -> Array:
         return log_sum((own[:, :, None] + _pick(self.tables, kinds)).swapaxes(0, 1))
 
-    def down(self, own: Array, kinds: Array, above: Array, pairs: Array) -> tuple[Array, Array]:
-        joint = jax.nn.softmax(own[:, :, None] + _pick(self.tables, kinds), axis=1) * above[:, None]
-        return joint.sum(axis=2), pairs + joint.sum(axis=0)[None] if len(pairs) == 1 else pairs.at[kinds].add(
-            joint
-        )
+    def down(self, schedule: Schedule, beliefs: Array, marginals: Array) -> tuple[Array, Array]:
+        width = schedule.parents.shape[1]
+
+        def descend(back: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (marginals, pairs), step = carry, schedule.steps - 1 - back
+            kinds, above = schedule.tables[step], _of_parents(marginals, schedule.parents[step])
+            joint = (
+                jax.nn.softmax(_rows(beliefs, step, width)[:, :, None] + _pick(self.tables, kinds), axis=1)
+                * above[:, None]
+            )
+            marginals = _with_rows(marginals, step, _rows(marginals, step, width) + joint.sum(axis=2))
+            return marginals, pairs + joint.sum(axis=0)[None] if len(pairs) == 1 else pairs.at[kinds].add(
+                joint
+            )
+
+        return jax.lax.fori_loop(0, schedule.steps, descend, (marginals, jnp.zeros_like(self.tables)))
+
+
+def _of_parents(values: Array, parents: AnyArray) -> Array:
+    return values.at[parents].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _masses(beliefs: Array) -> tuple[Array, Array]:
@@ -211,10 +228,12 @@ def _with_rows(values: Array, step: Array, rows: Array) -> Array:
 def _lay_out(levels: Int[np.ndarray, " nodes"], states: int) -> tuple[Int[np.ndarray, " nodes"], int, int]:
     """Each node's slot, the quickest width, and the number of steps. A step holds nodes of one level."""
     counts = np.bincount(levels)
-    widths = [width for width in _WIDTHS if width * states**2 <= _MOST_STEP_CELLS] or [1]
-    width = min(
-        widths, key=lambda width: np.sum(-(-counts // width)) * (_STEP_CELLS + width * (states + 8) ** 2)
-    )
+    costs = {
+        width: np.sum(-(-counts // width)) * (start + width * (states + 8) ** 2)
+        for width, start in _STEP_CELLS.items()
+        if (len(counts) > _DEEP if width == 1 else width * states**2 <= _MOST_STEP_CELLS)
+    }
+    width = min(costs, key=costs.__getitem__, default=1)
     steps, (level, place), slots = -(-counts // width), ragged(counts), np.empty_like(levels)
     slots[np.argsort(levels, kind="stable")] = width * starts(steps)[level] + place
     return slots, width, int(steps.sum())

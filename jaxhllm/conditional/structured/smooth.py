@@ -1,22 +1,18 @@
 """The two solvers that work with marginals: maximum likelihood, and the factored dual of the hinge loss."""
 
-from collections.abc import Callable
-
 import numpy as np
-from scipy.optimize import minimize
 
 from jaxhllm.conditional.structured.bounds import Bounds, dual_value, penalty
+from jaxhllm.conditional.structured.descent import descend
 from jaxhllm.conditional.structured.networks import Vector
 from jaxhllm.conditional.structured.tasks import NetworkTask
 
 # About the variance of a state's indicator, over its mean, in a model that is mostly right.
 _CURVATURE = 0.05
-# The dual's first step has this length, and each is longer than the last by this factor.
-_FIRST_LENGTH, _GROWTH = 6.0, 1.6
+# The dual's first step has this length, and each is longer than the last by this factor, up to a limit.
+_FIRST_LENGTH, _GROWTH, _MOST_LENGTH = 6.0, 1.6, 1e5
 # A step's own gap is brought down to this share of the whole gap.
 _FORCING = 0.15
-# L-BFGS remembers 20 steps, or fewer if they would be more than this many numbers.
-_MEMORY_CELLS = 2**24
 
 
 def likelihood(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) -> None:
@@ -29,7 +25,7 @@ def likelihood(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) -> 
         bounds.passes += 1
         return objective, gradient
 
-    _descend(evaluate, start, task.conditioning.inverse_root(lam, _CURVATURE), lambda _: bounds.finished)
+    descend(evaluate, start, task.conditioning.inverse(lam, _CURVATURE), lambda _: bounds.finished)
 
 
 def factored_dual(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) -> None:
@@ -51,36 +47,9 @@ def factored_dual(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) 
         return bounds.finished or penalty(lam, gradient / lam) <= _FORCING * bounds.gap
 
     while not bounds.finished:
-        weights = _descend(
-            evaluate, weights, task.conditioning.inverse_root(lam, _CURVATURE * length), solved
-        )
+        weights = descend(evaluate, weights, task.conditioning.inverse(lam, _CURVATURE * length), solved)
         past, margin = past + length * weights, margin + length
         bounds.try_weights(task, lam, weights)
-        bounds.try_weights(task, lam, past / margin)
-        length *= _GROWTH
-
-
-def _descend(
-    evaluate: Callable[[Vector], tuple[float, Vector]],
-    start: Vector,
-    precondition: Callable[[Vector], Vector],
-    solved: Callable[[Vector], bool],
-) -> Vector:
-    """L-BFGS, until `solved(gradient)` or until rounding hides all progress."""
-    gradient = start
-
-    def scaled(move: Vector) -> tuple[float, Vector]:
-        nonlocal gradient
-        value, gradient = evaluate(start + precondition(move))
-        return value, precondition(gradient)
-
-    def stop(_: Vector) -> None:
-        if solved(gradient):
-            raise StopIteration
-
-    memory = min(20, 4 + _MEMORY_CELLS // len(start))
-    options = {"maxcor": memory, "ftol": 0, "gtol": 0, "maxiter": 2**30, "maxfun": 2**30}
-    found = minimize(
-        scaled, np.zeros(len(start)), jac=True, method="L-BFGS-B", callback=stop, options=options
-    )
-    return start + precondition(found.x)
+        # On separable data any margin that falls short costs far more than slightly longer weights do.
+        bounds.try_weights(task, lam, past / margin * (1 + bounds.tolerance / 4))
+        length = min(length * _GROWTH, _MOST_LENGTH)
