@@ -52,7 +52,7 @@ def test_every_solver_gives_the_weights_of_the_full_program(solver, program):
 def test_the_gap_bounds_the_true_one_wherever_a_solver_stops(solver, program):
     own, _, best = program
     for passes in (1, 3, 8, 20):
-        svm = ChainSVM(lam=LAM, solver=solver, tolerance=1e-9, max_passes=passes, standardize=False).fit(
+        svm = ChainSVM(lam=LAM, solver=solver, tolerance=1e-9, max_steps=passes, standardize=False).fit(
             XS, YS
         )
         objective = hinge_objective(own, chain_weights(svm), LAM)
@@ -62,8 +62,8 @@ def test_the_gap_bounds_the_true_one_wherever_a_solver_stops(solver, program):
 
 
 def test_running_out_of_passes_is_reported():
-    with pytest.warns(hllm.ConvergenceWarning, match="max_passes"):
-        assert not ChainSVM(lam=LAM, max_passes=2).fit(XS, YS).report_.converged
+    with pytest.warns(hllm.ConvergenceWarning, match="max_steps"):
+        assert not ChainSVM(lam=LAM, max_steps=2).fit(XS, YS).report_.converged
 
 
 def test_likelihood_matches_cvxpy_with_weighted_examples(program):

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Int
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxhllm.conditional.label_tables import as_labels, as_row, form_of, in_form
+from jaxhllm.conditional.label_tables import as_labels, as_row, classes_of, for_each_label, form_of, in_form
 from jaxhllm.conditional.model import ConditionalModel
 from jaxhllm.conditional.saving import read_parameters, write_estimator
+from jaxhllm.conditional.scaling import Scaling
 from jaxhllm.conditional.tuning import tune
 from jaxhllm.data.table import read_table, require_complete, with_features
 from jaxhllm.factors.layout import Parameterization
@@ -23,7 +24,7 @@ from jaxhllm.hierarchical.options import LossName, Options, check_count, check_n
 from jaxhllm.hierarchical.path import warn_unless_converged
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import plan
-from jaxhllm.model.archive import Archive, FilePath, require, require_known, saving
+from jaxhllm.model.archive import Archive, FilePath, require_known, saving
 from jaxhllm.model.codecs import decode, encode
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report, Selection
@@ -82,10 +83,8 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         dataset = with_features(
             read_table(as_labels(Y), None if sample_weight is None else np.asarray(sample_weight)), features
         )
-        self.mean_ = np.average(features, axis=0, weights=dataset.counts)
-        spread = np.sqrt(np.average((features - self.mean_) ** 2, axis=0, weights=dataset.counts))
-        self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, np.inf)
-        dataset = replace(dataset, features=(features - self.mean_) / self.scale_)
+        scaling = Scaling.standard(features, dataset.counts)
+        dataset = replace(dataset, features=(features - scaling.centre) / scaling.scale)
         design = ConditionalDesign(dataset, options, feature_terms=self.feature_terms)
 
         with jax.enable_x64(True):
@@ -98,6 +97,7 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
                 controller.feature_ridge = ridge
                 (optimum,) = controller.fit([lam])
             self.model_ = ConditionalModel.of(optimum, ridge)
+        self.mean_, self.scale_ = scaling
         warn_unless_converged([self.model_.intercept])
         self._describe(ridge, selection, form_of(Y))
         return self
@@ -114,8 +114,10 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         """For each label, an array with the probability of each of its `classes_` in each row."""
         features = self._standardised(X)
         shares = self.model_.for_each_row(_marginals if self.exact_ else _sampled_marginals, features)
-        each = [shares[:, label, : len(classes)] for label, classes in enumerate(self.classes_)]
-        return each[0] if self._labels_like == "vector" else each
+        sizes = self.model_.intercept.variables.sizes
+        return for_each_label(
+            [shares[:, label, :size] for label, size in enumerate(sizes)], self._labels_like
+        )
 
     def log_prob(self, X: Any, Y: Any) -> Float[np.ndarray, " rows"]:
         """`log p(y | x)` of each row."""
@@ -160,7 +162,7 @@ class HierarchicalCRF(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         intercept = self.model_.intercept
         self.lam_, self.feature_ridge_, self.terms_ = intercept.lam, ridge, intercept.terms
         self.report_, self._labels_like = replace(intercept.report, selection=selection), form
-        self.classes_ = [pd.Series(levels).to_numpy() for levels in intercept.variables.levels]
+        self.classes_ = for_each_label(classes_of(intercept.variables), form)
         graph = FactorGraph.of(intercept.factors, intercept.variables.sizes)
         self.exact_ = plan(graph, 2 ** len(intercept.variables) - 1, limit=_EXACT_CELLS) is not None
 
@@ -194,12 +196,7 @@ def restore(archive: Archive) -> HierarchicalCRF:
     crf.model_ = ConditionalModel.read(archive._replace(sections=sections))
     crf.mean_, crf.scale_ = archive.array("mean"), archive.array("scale")
     crf.n_features_in_ = len(crf.model_.main_slopes)
-    require(
-        crf.mean_.shape == crf.scale_.shape == (crf.n_features_in_,)
-        and np.isfinite(crf.mean_).all()
-        and (crf.scale_ > 0).all(),
-        "its scaling does not fit its features",
-    )
+    Scaling(crf.mean_, crf.scale_).require_fit(crf.n_features_in_)
     if fitted["feature_names"]:
         crf.feature_names_in_ = np.array(fitted["feature_names"], object)
     crf._describe(fitted["feature_ridge"], fitted["selection"], fitted["form"])

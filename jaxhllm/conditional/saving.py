@@ -8,6 +8,9 @@ import numpy as np
 from jaxhllm.model.archive import Archive, FilePath, require_known, saving, write_archive
 from jaxhllm.model.codecs import decode, encode
 
+# The other names under which files hold a parameter.
+_NAMES_IN_FILES = {"max_passes": "max_steps"}
+
 
 def write_estimator(
     file: FilePath, estimator: Any, sections: Mapping[str, Any], arrays: Mapping[str, Any]
@@ -21,7 +24,9 @@ def write_estimator(
 
 def read_parameters(archive: Archive, estimator: Any) -> None:
     """Parameters that were added after the file was written keep their defaults."""
-    parameters = archive.sections["parameters"]
+    parameters = {
+        _NAMES_IN_FILES.get(name, name): own for name, own in archive.sections["parameters"].items()
+    }
     require_known(parameters, estimator.get_params(), "the parameter")
     estimator.set_params(**{name: decode(value) for name, value in parameters.items()})
 

@@ -45,12 +45,16 @@ class Structured(BaseEstimator, ABC):
     """Minimises the mean loss of an example, plus `lam / 2` times the squared weights."""
 
     lam: float | None = None
-    max_passes: int = 5000
+    """The strength of the penalty. None chooses it by held-out loss."""
+    max_steps: int = 5000
+    """The most passes of inference over the data."""
     folds: int = 5
+    """The split that chooses `lam`. Only as many folds are fitted as hold out about 5,000 labels."""
     seed: int | None = 0
 
     @property
     def lam_(self) -> float:
+        """The penalty that was used."""
         return self.report_.lam
 
     @property
@@ -84,11 +88,11 @@ class Structured(BaseEstimator, ABC):
     def _method(self) -> Method: ...
 
     def _trainer(self, solver: Callable[..., None], tolerance: float) -> Trainer:
-        check_count("max_passes", self.max_passes)
+        check_count("max_steps", self.max_steps)
         check_count("folds", self.folds, least=2)
         if self.lam is not None:
             check_number("lam", self.lam, positive=True)
-        return Trainer(solver, check_number("tolerance", tolerance, positive=True), self.max_passes)
+        return Trainer(solver, check_number("tolerance", tolerance, positive=True), self.max_steps)
 
     def _train(self, method: Method, task: Task, labels: int) -> None:
         """Set the weights and the report. The examples have so many labels between them."""
@@ -129,7 +133,7 @@ class Structured(BaseEstimator, ABC):
         elif not bounds.converged:
             warn(
                 f"The fit stopped after {bounds.passes} passes, with a gap of {bounds.gap:.2g} in an objective of "
-                f"{bounds.objective:.4g}. Raise max_passes, lam or tolerance.",
+                f"{bounds.objective:.4g}. Raise max_steps, lam or tolerance.",
                 ConvergenceWarning,
             )
         elif not settled:
@@ -142,8 +146,11 @@ class Structured(BaseEstimator, ABC):
 @dataclass(kw_only=True, repr=False, eq=False)
 class MaxMargin(Structured):
     solver: SolverName = "factored_dual"
+    """All four reach the same optimum."""
     tolerance: float = 0.01
+    """Training stops when the duality gap is this share of the objective."""
     max_rounds: int = 50
+    """The most rounds of the concave-convex procedure, if there are hidden variables."""
 
     def _hinge_method(self, *, latent: bool) -> Method:
         check_choice("solver", self.solver, SolverName)

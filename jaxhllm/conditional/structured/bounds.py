@@ -17,7 +17,7 @@ class Bounds:
 
     weights: Vector
     tolerance: float
-    max_passes: int
+    max_steps: int
     objective: float = np.inf
     floor: float = 0.0
     passes: int = 0
@@ -37,7 +37,7 @@ class Bounds:
 
     @property
     def finished(self) -> bool:
-        return self.converged or self.passes >= self.max_passes
+        return self.converged or self.passes >= self.max_steps
 
     def offer(self, weights: Vector, objective: float) -> None:
         if objective < self.objective:

@@ -36,8 +36,9 @@ def require_plan(sizes: Sequence[int], scopes: Sequence[Int[np.ndarray, "factors
 class Cliques:
     """Copies of one graph, with the methods of a `Forest`. `scopes` has the factors of each kind."""
 
-    def __init__(self, sizes: Sequence[int], scopes: Sequence[Int[np.ndarray, "factors order"]]) -> None:
-        found = require_plan(sizes, scopes)
+    def __init__(
+        self, sizes: Sequence[int], scopes: Sequence[Int[np.ndarray, "factors order"]], found: Plan
+    ) -> None:
         self._plan, self._sizes, self._places = found, sizes, np.argsort(found.order)
         self._factors = [
             (kind, tuple(sorted(places)), np.argsort(places))
@@ -61,7 +62,8 @@ class Cliques:
         shares = shares.reshape(-1, len(self._sizes))
         totals, marginals = np.zeros(shares.shape), np.zeros((*shares.shape, scores.shape[1]))
         for rows, eliminated in self._eliminate(scores, tables, log_sum):
-            totals[rows, 0], beliefs = eliminated.result, _calibrated(eliminated.cliques, shares[rows, 0])
+            totals[rows, 0] = eliminated.result
+            beliefs = [Table(scope, np.exp(logs) * shares[rows, 0]) for scope, logs in eliminated.beliefs()]
             for node, belief in zip(self._plan.order, beliefs, strict=True):
                 marginals[rows, node, : self._sizes[node]] = _onto(belief, belief.scope[:1]).T
             summed = [Table(scope, values.sum(axis=-1)) for scope, values in beliefs]
@@ -85,16 +87,6 @@ class Cliques:
                 for place, node in enumerate(self._plan.order)
             ]
             yield rows, eliminate([*shared, *own], self._plan, reduction, trace=True)
-
-
-def _calibrated(cliques: Sequence[Table], shares: Float[np.ndarray, " rows"]) -> list[Table]:
-    """The marginal of each clique, times `shares`: its first variable given the rest, times their marginal."""
-    beliefs = list(cliques)
-    for place, (scope, values) in reversed(list(enumerate(cliques))):
-        masses, later = np.exp(values - values.max(axis=0)), scope[1:]
-        above = _onto(beliefs[later[0]], later) if later else shares
-        beliefs[place] = Table(scope, masses * (above / masses.sum(axis=0)))
-    return beliefs
 
 
 def _onto(table: Table, scope: Sequence[int]) -> np.ndarray:

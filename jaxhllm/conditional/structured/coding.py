@@ -4,57 +4,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
-from scipy import sparse
 
+from jaxhllm.conditional.scaling import Scaling
 from jaxhllm.conditional.structured.cliques import MOST_CELLS
 from jaxhllm.conditional.structured.examples import Examples, Names
 from jaxhllm.conditional.structured.networks import Networks, States, Template
 from jaxhllm.data.variables import Variables, listed
 
-
-class Scaling(NamedTuple):
-    centre: Float[np.ndarray, " features"]
-    scale: Float[np.ndarray, " features"]
-
-    @classmethod
-    def identity(cls, features: int) -> Self:
-        return cls(np.zeros(features), np.ones(features))
-
-    @classmethod
-    def standard(cls, features: Any, counts: Float[np.ndarray, " rows"]) -> Self:
-        """Columns of zeros and ones stay as they are, since a rare one would grow large and escape the penalty.
-
-        For that reason a sparse column's scale is that of its nonzero entries. It is not centred.
-        """
-        if sparse.issparse(features):
-            squares, nonzero = counts @ features**2, counts @ (features != 0)
-            mean_squares = np.divide(squares, nonzero, out=np.ones(len(squares)), where=squares > 0)
-            return cls(np.zeros(len(squares)), np.sqrt(mean_squares))
-        scaling = cls.identity(features.shape[1])
-        numeric = counts @ ((features != 0) & (features != 1)) > 0
-        own = features[:, numeric]
-        centre = np.average(own, axis=0, weights=counts)
-        spread = np.sqrt(np.average((own - centre) ** 2, axis=0, weights=counts))
-        scaling.centre[numeric] = centre
-        scaling.scale[numeric] = np.where(spread > 1e-12 * np.abs(centre), spread, np.inf)
-        return scaling
-
-    def with_columns(self, features: Any, more: Float[np.ndarray, "rows more"]) -> Any:
-        """The scaled features, and then more columns."""
-        if sparse.issparse(features) and not self.centre.any():
-            return sparse.hstack(
-                [features @ sparse.diags_array(1 / self.scale), sparse.csr_array(more)], "csr"
-            )
-        joined = np.hstack([features.toarray() if sparse.issparse(features) else features, more])
-        if self.centre.any() or (self.scale != 1).any():
-            joined[:, : len(self.scale)] -= self.centre
-            joined[:, : len(self.scale)] /= self.scale
-        return joined
+# Training holds about twenty vectors of weights, which is 20 GB at this size.
+_MOST_WEIGHTS = 2**27
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +42,13 @@ class Coding:
                     f"The factors {name!r} need a table of shape {shape}, and the limit is {MOST_CELLS:,} cells. "
                     "Use factors of lower order, or fewer labels."
                 )
-        return Template(self.features + self.indicators, sizes, shapes, self.symmetric)
+        template = Template(self.features + self.indicators, sizes, shapes, self.symmetric)
+        if template.slopes > _MOST_WEIGHTS:
+            raise ValueError(
+                f"{self.features:,} features for {sum(sizes):,} states need {template.slopes:,} weights, and the "
+                f"limit is {_MOST_WEIGHTS:,}. Drop the rare features, or merge the rare labels."
+            )
+        return template
 
     def networks(self, examples: Examples, scaling: Scaling) -> Networks:
         features, _, rows, factors = examples

@@ -46,6 +46,7 @@ class StructuredSVM(MaxMargin):
     solver: SolverName = "n_slack"
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on a list of inputs and a list of their true outputs."""
         method, task = self._method(), self._task(X, y, sample_weight)
         if task.losses(task.truths).any():
             raise ValueError(
@@ -55,6 +56,7 @@ class StructuredSVM(MaxMargin):
         return self
 
     def predict(self, X: Any) -> list[Any]:
+        """The oracle's output for each input."""
         check_is_fitted(self)
         return self._each("oracle", (self.weights_,), as_list(X, "X"), None)
 

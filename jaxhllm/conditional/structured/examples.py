@@ -42,9 +42,11 @@ def require_same_count(inputs: int, outputs: int) -> None:
 
 
 def stack_features(matrices: Sequence[Any], names: Names) -> Examples:
-    """DataFrames' columns are matched to `names`, or else to those of the first."""
+    """DataFrames' columns are matched to `names`, or else to those of the widest."""
     if names is None and isinstance(matrices[0], pd.DataFrame):
-        names = tuple(map(plain, matrices[0].columns))
+        # A column that only later examples have must not be dropped in silence.
+        frames = (matrix for matrix in matrices if isinstance(matrix, pd.DataFrame))
+        names = tuple(map(plain, max(frames, key=lambda frame: frame.shape[1]).columns))
     arrays = [
         _as_matrix(matrix, names, f"Example {index}" if len(matrices) > 1 else "X")
         for index, matrix in enumerate(matrices)

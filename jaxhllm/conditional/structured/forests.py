@@ -2,6 +2,7 @@
 
 The nodes of all trees are sorted by depth and cut into steps of one width, so the compiled program depends on
 no tree's shape, and a deep tree pads no other. Tables are indexed by the child's state, then the parent's.
+`eliminate` takes an exponential for each cell of each edge, and is many times too slow for training chains.
 """
 
 from collections.abc import Callable, Sequence
@@ -125,12 +126,22 @@ def best_states(
 def _marginals(
     schedule: Schedule, scores: Array, tables: Array, at_roots: Array, mild: bool
 ) -> tuple[Array, Array, Array]:
-    messages = (_Products if mild else _Logs)(tables)
-    masses, tops = _masses(beliefs := _upward(schedule, scores, messages.up))
-    totals = masses.sum(axis=1)
-    # So far only the roots' marginals are known.
-    marginals = masses * (at_roots / totals)[:, None]
-    return tops[:, 0] + jnp.log(totals), *messages.down(schedule, beliefs, marginals)
+    """The log of each node's mass, the nodes' marginals, and each table's sum of its edges' marginals."""
+    messages, width = (_Products if mild else _Logs)(tables), schedule.parents.shape[1]
+
+    def descend(back: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # Marginals overwrite beliefs from the roots down, so that a step's work stays in the cache.
+        (logs, values, pairs), step = carry, schedule.steps - 1 - back
+        own = _rows(values, step, width)
+        above = values.at[schedule.parents[step]].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        below, pairs = messages.down(own, schedule.tables[step], above, pairs)
+        masses, top = _masses(own)
+        totals = masses.sum(axis=1)
+        below += masses * (_rows(at_roots, step, width) / totals)[:, None]
+        return _with_rows(logs, step, top[:, 0] + jnp.log(totals)), _with_rows(values, step, below), pairs
+
+    start = jnp.zeros_like(at_roots), _upward(schedule, scores, messages.up), jnp.zeros_like(tables)
+    return jax.lax.fori_loop(0, schedule.steps, descend, start)
 
 
 def _upward(schedule: Schedule, scores: AnyArray, send: Callable[[Array, Array], Array]) -> Array:
@@ -154,21 +165,11 @@ class _Products:
             jnp.log(dot(self._spread(masses, kinds), self.factors)) + top + _pick(self.tops, kinds)[:, None]
         )
 
-    def down(self, schedule: Schedule, beliefs: Array, marginals: Array) -> tuple[Array, Array]:
-        # All that needs no order stays outside the loop, since a long chain pays for each operation in it.
-        masses, width = self._spread(_masses(beliefs)[0], schedule.tables.ravel()), schedule.parents.shape[1]
-        sent = dot(masses, self.factors)
-
-        def descend(back: Array, marginals: Array) -> Array:
-            step = schedule.steps - 1 - back
-            ratios = _of_parents(marginals, schedule.parents[step]) / _rows(sent, step, width)
-            below = _rows(masses, step, width) * dot(ratios, self.factors.T)
-            below = below.reshape(width, len(self.tops), -1).sum(axis=1)
-            return _with_rows(marginals, step, _rows(marginals, step, width) + below)
-
-        marginals = jax.lax.fori_loop(0, schedule.steps, descend, marginals)
-        pairs = self.factors * dot(masses.T, _of_parents(marginals, schedule.parents.ravel()) / sent)
-        return marginals, pairs.reshape(len(self.tops), -1, pairs.shape[1])
+    def down(self, own: Array, kinds: Array, above: Array, pairs: Array) -> tuple[Array, Array]:
+        masses = self._spread(_masses(own)[0], kinds)
+        ratios = above / dot(masses, self.factors)
+        below = (masses * dot(ratios, self.factors.T)).reshape(len(own), len(self.tops), -1).sum(axis=1)
+        return below, pairs + (self.factors * dot(masses.T, ratios)).reshape(pairs.shape)
 
     def _spread(self, masses: Array, kinds: Array) -> Array:
         """Each row in the block of its own table, so that one product serves all tables."""
@@ -184,26 +185,10 @@ class _Logs(NamedTuple):
     def up(self, own: Array, kinds: Array) -> Array:
         return log_sum((own[:, :, None] + _pick(self.tables, kinds)).swapaxes(0, 1))
 
-    def down(self, schedule: Schedule, beliefs: Array, marginals: Array) -> tuple[Array, Array]:
-        width = schedule.parents.shape[1]
-
-        def descend(back: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (marginals, pairs), step = carry, schedule.steps - 1 - back
-            kinds, above = schedule.tables[step], _of_parents(marginals, schedule.parents[step])
-            joint = (
-                jax.nn.softmax(_rows(beliefs, step, width)[:, :, None] + _pick(self.tables, kinds), axis=1)
-                * above[:, None]
-            )
-            marginals = _with_rows(marginals, step, _rows(marginals, step, width) + joint.sum(axis=2))
-            return marginals, pairs + joint.sum(axis=0)[None] if len(pairs) == 1 else pairs.at[kinds].add(
-                joint
-            )
-
-        return jax.lax.fori_loop(0, schedule.steps, descend, (marginals, jnp.zeros_like(self.tables)))
-
-
-def _of_parents(values: Array, parents: AnyArray) -> Array:
-    return values.at[parents].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    def down(self, own: Array, kinds: Array, above: Array, pairs: Array) -> tuple[Array, Array]:
+        joint = jax.nn.softmax(own[:, :, None] + _pick(self.tables, kinds), axis=1) * above[:, None]
+        pairs = pairs + joint.sum(axis=0)[None] if len(pairs) == 1 else pairs.at[kinds].add(joint)
+        return joint.sum(axis=2), pairs
 
 
 def _masses(beliefs: Array) -> tuple[Array, Array]:

@@ -25,6 +25,7 @@ class _Chains(NetworkEstimator):
 
     @property
     def end_(self) -> Float[np.ndarray, " states"]:
+        """What each state adds to its score at the last position."""
         return self._indicator(self._slopes[0], 2)
 
     def _read(self, X: Any, coding: Coding | None) -> Examples:
@@ -43,6 +44,7 @@ class _Chains(NetworkEstimator):
 @dataclass(kw_only=True, repr=False, eq=False)
 class _Graphs(NetworkEstimator):
     directed: bool = True
+    """If false, a factor's score does not depend on the order of its nodes."""
 
     def _read(self, X: Any, coding: Coding | None) -> Examples:
         graphs = as_list(X, "X")
@@ -65,7 +67,7 @@ class ChainCRF(_Chains, NetworkCRF):
     """A linear-chain conditional random field, trained by penalised maximum likelihood.
 
     `X` is a list of (length, features) arrays, sparse matrices or DataFrames, and `y` a list of label sequences.
-    With `lam=None` the penalty is chosen by held-out likelihood. docs/structured.md lists the options.
+    With `lam=None` the penalty is chosen by held-out likelihood.
 
     >>> X = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]]
     >>> crf = ChainCRF(lam=0.1).fit(X, [["a", "a", "a"], ["b", "b"]])

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from jaxhllm.conditional.crf import HierarchicalCRF
-from jaxhllm.conditional.label_tables import as_labels, as_row, form_of, in_form
+from jaxhllm.conditional.label_tables import as_labels, as_row, for_each_label, form_of, in_form
 from jaxhllm.conditional.structured.cliques import find_plan
 from jaxhllm.conditional.structured.coding import Coding
 from jaxhllm.conditional.structured.examples import Examples, require_same_count, stack_features
@@ -26,9 +26,11 @@ _LEARNED_CELLS = 2**13
 @dataclass(kw_only=True, repr=False, eq=False)
 class _Labels(NetworkEstimator):
     terms: Sequence[Sequence[Hashable]] | Literal["learn", "pairs"] = "learn"
+    """Tuples of the labels that interact. "learn" finds them with a `HierarchicalCRF`."""
 
     @property
     def terms_(self) -> list[Hashable]:
+        """The terms that have a table."""
         return [name for name, _ in self._fitted.kinds]
 
     def _read(self, X: Any, coding: Coding | None) -> Examples:
@@ -90,7 +92,7 @@ class _Labels(NetworkEstimator):
         return values.reshape(len(networks.rows), -1, *values.shape[1:])
 
     def _for_each_label(self, values: list[Any]) -> Any:
-        return values[0] if self._coding.form == "vector" else values
+        return for_each_label(values, self._coding.form)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

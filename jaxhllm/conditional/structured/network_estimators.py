@@ -11,8 +11,10 @@ import pandas as pd
 from jaxtyping import Float, Int
 from sklearn.utils.validation import check_is_fitted
 
+from jaxhllm.conditional.label_tables import classes_of
+from jaxhllm.conditional.scaling import Scaling
 from jaxhllm.conditional.structured.base import MaxMargin, Method, Structured
-from jaxhllm.conditional.structured.coding import Coding, Scaling
+from jaxhllm.conditional.structured.coding import Coding
 from jaxhllm.conditional.structured.examples import Examples, find_labels, read_counts, stack_labels
 from jaxhllm.conditional.structured.networks import Networks, States
 from jaxhllm.conditional.structured.smooth import likelihood
@@ -28,7 +30,9 @@ from jaxhllm.model.model import Model
 @dataclass(kw_only=True, repr=False, eq=False)
 class NetworkEstimator(Structured):
     intercept: bool = True
+    """Whether each label has a weight of its own. In a chain it has two more, for the start and the end."""
     standardize: bool = True
+    """Whether the penalty applies to standardised features. Columns of zeros and ones stay as they are."""
 
     def predict(self, X: Any) -> Any:
         """The labels with the highest joint score, in the form of the `y` that was fitted."""
@@ -42,7 +46,8 @@ class NetworkEstimator(Structured):
 
     @property
     def classes_(self) -> Any:
-        return self._for_each_label([pd.Series(levels).to_numpy() for levels in self._fitted.labels.levels])
+        """The labels, in the order of the states. With several labels, a list with an array for each."""
+        return self._for_each_label(classes_of(self._fitted.labels))
 
     @property
     def coef_(self) -> Any:
@@ -53,6 +58,7 @@ class NetworkEstimator(Structured):
 
     @property
     def intercept_(self) -> Any:
+        """Each state's score where all features are zero."""
         features, shifts = self._fitted.features, self._scaling.centre / self._scaling.scale
         return self._for_each_label(
             [self._indicator(own, 0) - own[:, :features] @ shifts for own in self._slopes]
@@ -95,19 +101,22 @@ class NetworkEstimator(Structured):
         coding = Coding(
             labels=labels, features=features, names=examples.names, hidden_states=hidden_states, **layout
         )
+        # With no intercept to take it up, a shift of the features would change the model.
         scaling = (
-            Scaling.standard(examples.features, np.repeat(counts, examples.rows))
+            Scaling.sparing_indicators(
+                examples.features, np.repeat(counts, examples.rows), centred=bool(self.intercept)
+            )
             if self.standardize
             else Scaling.identity(features)
         )
-        # With no intercept to take it up, a shift of the features would change the model.
-        scaling = scaling._replace(centre=scaling.centre * bool(self.intercept))
         networks, truth = coding.networks(examples, scaling), coding.states(frame)
         if hidden is not None:
             truth += _check_hidden(self._read_labels(hidden, examples), len(truth), hidden_states)
         elif hidden_states > 1:
             truth += _clusters(networks, truth, features, hidden_states, self.seed)
+        networks, places = networks.without_empty_columns()
         self._train(method, NetworkTask(networks, truth, counts, hidden_states), len(truth))
+        self.weights_ = np.bincount(places, self.weights_, coding.template.size)
         self._coding, self._scaling = coding, scaling
         return self
 
@@ -150,24 +159,23 @@ class NetworkEstimator(Structured):
     def _restore(self, archive: Archive) -> None:
         super()._restore(archive)
         self._coding = decode(archive.sections["coding"], Coding)
-        self._scaling = centre, scale = Scaling(*map(archive.array, Scaling._fields))
+        self._scaling = Scaling(*map(archive.array, Scaling._fields))
         require(
             len(self.weights_) == self._coding.template.size, "its weights do not fit its labels and features"
         )
-        require(
-            centre.shape == scale.shape == (self._coding.features,)
-            and np.isfinite(centre).all()
-            and (scale > 0).all(),
-            "its scaling does not fit its features",
-        )
+        self._scaling.require_fit(self._coding.features)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class NetworkSVM(MaxMargin, NetworkEstimator):
     hidden_states: int = 1
+    """How many hidden variants each label has. More than one makes it a latent structural SVM."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, hidden: Any = None) -> Self:
-        """`hidden` has the form of `y`, and gives each node a hidden state to start from, in place of k-means."""
+        """Train for a margin. `sample_weight` has a number for each example.
+
+        `hidden` has the form of `y`, and gives each node a hidden state to start from, in place of k-means.
+        """
         return self._fit(X, y, sample_weight, self.hidden_states, hidden)
 
     def predict_hidden(self, X: Any) -> Any:
@@ -183,8 +191,10 @@ class NetworkSVM(MaxMargin, NetworkEstimator):
 @dataclass(kw_only=True, repr=False, eq=False)
 class NetworkCRF(NetworkEstimator):
     tolerance: float = 1e-4
+    """Training stops when the duality gap is this share of the objective."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train by penalised likelihood. `sample_weight` has a number for each example."""
         return self._fit(X, y, sample_weight)
 
     def predict_proba(self, X: Any) -> Any:

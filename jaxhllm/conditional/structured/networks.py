@@ -12,12 +12,16 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from jaxhllm.arrays import ragged, starts
-from jaxhllm.conditional.structured.cliques import Cliques
+from jaxhllm.conditional.structured.cliques import Cliques, require_plan
 from jaxhllm.conditional.structured.forests import Forest, adjacency
+from jaxhllm.conditional.structured.medley import Medley
 
 Vector = Float[np.ndarray, " size"]
 Scores = Float[np.ndarray, "nodes states"]
 States = Int[np.ndarray, " nodes"]
+
+# If all copies of a graph have at most this many cells a node, eliminating them alone is mostly Python's time.
+_LIGHT_CELLS = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +101,18 @@ class Networks:
         return replace(
             self, features=self.features[rows], rows=self.rows[examples], scopes=self._scopes_of(examples)
         )
+
+    def without_empty_columns(self) -> tuple[Self, Int[np.ndarray, " size"]]:
+        """Smaller networks, and where their weights are among these. Hashed features leave most columns empty."""
+        template = self.template
+        if not sparse.issparse(self.features) or not self.features.nnz:
+            return self, np.arange(template.size)
+        used, outputs = np.unique(self.features.indices), template.slopes // template.columns
+        places = np.append(
+            outputs * used[:, None] + np.arange(outputs), np.arange(template.slopes, template.size)
+        )
+        smaller = replace(template, columns=len(used))
+        return replace(self, template=smaller, features=self.features[:, used]), places
 
     def potentials(self, weights: Vector) -> tuple[Scores, list[np.ndarray]]:
         """The scores of the nodes' states, and the tables. Inference ignores states that a node lacks."""
@@ -181,22 +197,31 @@ class Networks:
         )
 
     @cached_property
-    def _engines(self) -> list[tuple[Any, Forest | Cliques]]:
-        """Sets of nodes, each with its way of inference: all trees together, and other graphs by their shape."""
-        sizes = self.template.sizes
+    def _engines(self) -> list[tuple[Any, Forest | Medley | Cliques]]:
+        """Sets of nodes, each with its way of inference: the trees, the light graphs, and each other shape."""
+        sizes, states = self.template.sizes, self.template.states
         if len(sizes) > 1:
-            return [(slice(None), Cliques(sizes, self._scopes_of(np.arange(1))))]
+            scopes = self._scopes_of(np.arange(1))
+            return [(slice(None), Cliques(sizes, scopes, require_plan(sizes, scopes)))]
         are_trees, alike = self._are_trees(), defaultdict(list)
         for example in np.flatnonzero(~are_trees).tolist():
             shape = (own.tobytes() for own in self._scopes_of(np.array([example])))
             alike[self.lengths[example], *shape].append(example)
-        engines: list[tuple[Any, Forest | Cliques]] = [
-            (self.nodes_of(same), Cliques(sizes * int(self.lengths[same[0]]), self._scopes_of(same[:1])))
-            for same in map(np.array, alike.values())
-        ]
+        engines, light, order = [], [], []
+        for same in map(np.array, alike.values()):
+            nodes, scopes = sizes * int(self.lengths[same[0]]), self._scopes_of(same[:1])
+            found = require_plan(nodes, scopes)
+            if len(same) * found.cells > _LIGHT_CELLS * len(nodes):
+                engines.append((self.nodes_of(same), Cliques(nodes, scopes, found)))
+            else:
+                light += same.tolist()
+                order += (len(order) + starts(self.lengths[same])[:, None] + found.order).ravel().tolist()
+        if light:
+            light = np.array(light)
+            engines.append((self.nodes_of(light), Medley(states, order, self._scopes_of(light))))
         if len(trees := np.flatnonzero(are_trees)):
             edges = [own.reshape(-1, 2) for own in self._scopes_of(trees)]
-            forest = Forest(self.lengths[trees].sum(), self.template.states, edges)
+            forest = Forest(self.lengths[trees].sum(), states, edges)
             engines.append((self.nodes_of(trees) if engines else slice(None), forest))
         return engines
 

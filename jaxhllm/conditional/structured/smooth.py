@@ -1,9 +1,12 @@
 """The two solvers that work with marginals: maximum likelihood, and the factored dual of the hinge loss."""
 
+from collections.abc import Callable
+
 import numpy as np
+from scipy.optimize import minimize
 
 from jaxhllm.conditional.structured.bounds import Bounds, dual_value, penalty
-from jaxhllm.conditional.structured.descent import descend
+from jaxhllm.conditional.structured.conditioning import Linear
 from jaxhllm.conditional.structured.networks import Vector
 from jaxhllm.conditional.structured.tasks import NetworkTask
 
@@ -13,6 +16,8 @@ _CURVATURE = 0.05
 _FIRST_LENGTH, _GROWTH, _MOST_LENGTH = 6.0, 1.6, 1e5
 # A step's own gap is brought down to this share of the whole gap.
 _FORCING = 0.15
+# L-BFGS remembers 20 steps, but beyond the first 4, only as many as fit in this many numbers.
+_MEMORY_CELLS = 2**19
 
 
 def likelihood(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) -> None:
@@ -25,7 +30,7 @@ def likelihood(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) -> 
         bounds.passes += 1
         return objective, gradient
 
-    descend(evaluate, start, task.conditioning.inverse(lam, _CURVATURE), lambda _: bounds.finished)
+    _descend(evaluate, start, task.conditioning.root(lam, _CURVATURE), lambda _: bounds.finished)
 
 
 def factored_dual(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) -> None:
@@ -47,9 +52,38 @@ def factored_dual(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) 
         return bounds.finished or penalty(lam, gradient / lam) <= _FORCING * bounds.gap
 
     while not bounds.finished:
-        weights = descend(evaluate, weights, task.conditioning.inverse(lam, _CURVATURE * length), solved)
+        weights = _descend(evaluate, weights, task.conditioning.root(lam, _CURVATURE * length), solved)
         past, margin = past + length * weights, margin + length
         bounds.try_weights(task, lam, weights)
         # On separable data any margin that falls short costs far more than slightly longer weights do.
         bounds.try_weights(task, lam, past / margin * (1 + bounds.tolerance / 4))
         length = min(length * _GROWTH, _MOST_LENGTH)
+
+
+def _descend(
+    evaluate: Callable[[Vector], tuple[float, Vector]],
+    start: Vector,
+    root: tuple[Linear, Linear],
+    solved: Callable[[Vector], bool],
+) -> Vector:
+    """L-BFGS in preconditioned coordinates, until `solved(gradient)` or until rounding hides all progress."""
+    to_weights, of_gradient = root
+
+    def preconditioned(move: Vector) -> tuple[float, Vector]:
+        value, gradient = evaluate(weights := start + to_weights(move))
+        # Each evaluation is a pass over the data, and a callback would wait for the end of the line search.
+        if solved(gradient):
+            raise _Solved(weights)
+        return value, of_gradient(gradient)
+
+    memory, endless = min(20, 4 + _MEMORY_CELLS // len(start)), 2**31 - 1
+    options = {"ftol": 0, "gtol": 0, "maxcor": memory, "maxfun": endless, "maxiter": endless}
+    try:
+        found = minimize(preconditioned, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+    except _Solved as stop:
+        return stop.args[0]
+    return start + to_weights(found.x)
+
+
+class _Solved(Exception):
+    pass

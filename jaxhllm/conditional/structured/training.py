@@ -27,10 +27,10 @@ _CLEARLY = 2.0
 class Trainer:
     solver: Callable[[Any, float, Vector, Bounds], None]
     tolerance: float
-    max_passes: int
+    max_steps: int
 
     def solve(self, task: Task, lam: float, start: Vector) -> Bounds:
-        bounds = Bounds(start, self.tolerance, self.max_passes)
+        bounds = Bounds(start, self.tolerance, self.max_steps)
         self.solver(task, lam, start, bounds)
         return bounds
 
@@ -45,7 +45,7 @@ class Trainer:
         bounds, objectives = self.solve(task, lam, start), []
         while True:
             task, passes = task.completed(bounds.weights), bounds.passes
-            following = Bounds(bounds.weights, self.tolerance, self.max_passes)
+            following = Bounds(bounds.weights, self.tolerance, self.max_steps)
             following.try_weights(task, lam, bounds.weights)
             objectives.append(following.objective)
             settled = bounds.objective - following.objective <= self.tolerance / 10 * following.objective
