@@ -38,6 +38,9 @@ def work(job: str, *arguments: str) -> list[float]:
     if job == "news100":
         model = hllm.latent.tree(read(Path(arguments[0]), "news100"), method=arguments[1])
         return [model.report.log_likelihood, len(model.hidden)]
+    if job == "bbc":
+        table = read(Path(arguments[0]), "bbc.train")
+        return [table.shape[1], len(hllm.latent.tree(table).hidden)]
     import latent_planted as planted
 
     rng, kind = np.random.default_rng(0), arguments[0]
@@ -63,6 +66,8 @@ def wide(folder: Path) -> None:
         print(
             f"{kind} {method}: {columns} columns, {seconds:.1f} s, {gigabytes:.1f} GB, {share:.1%} of splits"
         )
+    (columns, hidden), seconds, gigabytes = in_fresh_process(__file__, "bbc", str(folder))
+    print(f"bbc: {columns} columns, {seconds:.1f} s, {gigabytes:.1f} GB, {hidden} hidden")
 
 
 def held_out(folder: Path) -> None:
@@ -142,6 +147,44 @@ def stocks(folder: Path) -> None:
                 if a <= code // 100 <= b
             }
             draw(model, sectors, "sp100-tree.png")
+
+
+def expected_counts(folder: Path) -> None:
+    """One E-step on the tree of news100, by the circuit and by the elimination that serves the queries."""
+    import jax
+
+    from jaxhllm.inference.elimination import eliminate, row_tables
+    from jaxhllm.inference.graph import as_bits
+    from jaxhllm.inference.planning import plan
+    from jaxhllm.latent.discrete import Expectation, read_rows
+    from jaxhllm.latent.em import Settings
+    from jaxhllm.model.nodes import with_gaps
+
+    table = read(folder, "news100")
+    rows = read_rows(table, None, "use", 1.0)[1]
+    fit = rows.fit(hllm.latent.tree(table).topology(), Settings(restarts=1, seed=0, tolerance=1, max_steps=1))
+    network, logs = fit.network, fit.maximum.point
+    codes = with_gaps(rows.values, len(network.sizes))
+    whole = plan(network.graph(), as_bits(range(len(network.sizes))))
+
+    def by_beliefs() -> list[np.ndarray]:
+        beliefs = eliminate(row_tables(network.graph(logs), whole, codes), whole, trace=True).beliefs()
+        return [(np.exp(values) * rows.counts).sum(axis=-1) for _, values in beliefs]
+
+    def total(values: jax.Array, codes: jax.Array) -> jax.Array:
+        return eliminate(row_tables(network.graph(values), whole, codes), whole).result @ rows.counts
+
+    circuit, building = timed(Expectation, network, rows.values, rows.counts)
+    gradient = jax.jit(jax.grad(total))
+    with jax.enable_x64(True):
+        found, compiling = timed(lambda: np.asarray(gradient(logs, codes)))
+        for name, first, step in [
+            ("circuit", building, lambda: circuit(logs[None])),
+            ("eliminate, beliefs", 0.0, by_beliefs),
+            ("eliminate, jax.grad", compiling, lambda: np.asarray(gradient(logs, codes))),
+        ]:
+            print(f"{name}: {first:.2f} s once, {1000 * min(timed(step)[1] for _ in range(3)):.1f} ms a step")
+    print(f"the counts differ by {np.abs(found - circuit(logs[None])[1]).max():.0e}")
 
 
 def exact(folder: Path) -> None:
@@ -230,7 +273,7 @@ def delays(folder: Path, runs: int = 10) -> None:
             used.contract(dict.fromkeys(used.near, 0.0))
             truth = used.topology()
             noise = np.triu(rng.chisquare(samples, (30, 30)) / samples if samples else np.ones((30, 30)))
-            found = hllm.latent.from_delays(truth.distances() * (noise + noise.T), samples=samples)
+            found = hllm.latent.from_delays(truth.distances() * (noise + noise.T), observations=samples)
             error = np.nanmean(np.abs(found.distances() / truth.distances() - 1))
             results.append([planted.same(found, truth), len(truth.pairs), len(found.pairs), error])
         right, links, ours, error = np.mean(results, axis=0)
@@ -243,6 +286,6 @@ def delays(folder: Path, runs: int = 10) -> None:
 if __name__ == "__main__":
     serve(work)
     every = (news100, wide, held_out, topics, stocks, exact, recovery, components, starts, delays)
-    checks = {check.__name__: check for check in every}
+    checks = {check.__name__: check for check in (*every, expected_counts)}
     for chosen in sys.argv[2:] or checks:
         checks[chosen](Path(sys.argv[1]))

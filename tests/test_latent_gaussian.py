@@ -139,7 +139,15 @@ def test_files_and_exports(table, model, tmp_path):
     assert model.to_networkx().edges[2, 3]["correlation"] == pytest.approx(table[2].corr(table[3]))
 
 
+def test_whole_numbers_can_be_measurements(table):
+    assert planted.same(hllm.latent.tree((table * 10_000).round()).topology(), TRUTH)
+
+
 def test_bad_input(table, model):
+    with pytest.raises(ValueError, match="but 'day' seem"):
+        hllm.latent.tree(table.assign(day=pd.date_range("2000", periods=len(table))))
+    with pytest.raises(ValueError, match="symmetric matrix"):
+        hllm.latent.tree(table.corr())
     with pytest.raises(ValueError, match="Column 'name' holds 'x'"):
         hllm.latent.gaussian_tree(table.assign(name="x"))
     with pytest.raises(ValueError, match="Column 'far' holds inf"):

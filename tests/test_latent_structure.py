@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from latent_truths import planted
+from scipy.spatial.distance import squareform
 
 import jaxhllm as hllm
 from jaxhllm.latent import from_delays, from_distances
@@ -57,13 +58,32 @@ def test_noise_is_contracted(method):
     assert len(from_distances(matrix, method=method).hidden) > 2
 
 
+@pytest.mark.parametrize("learner", [*METHODS, "delays"])
+def test_rounding_makes_no_hidden_nodes(learner):
+    rng = np.random.default_rng(0)
+    observed, pairs = planted.random_tree(30, rng)
+    truth = planted.topology(observed, pairs, rng.uniform(0.2, 1, len(pairs)))
+    exact = truth.distances()
+    for matrix in (exact.round(2), exact.round(6), exact.astype("float32"), exact.map("{:.4g}".format)):
+        found = from_delays(matrix) if learner == "delays" else from_distances(matrix, method=learner)
+        assert planted.same(found, truth, tolerance=0.05)
+
+
+def test_observations_need_information_distances():
+    with pytest.raises(ValueError, match="cannot measure a correlation"):
+        from_distances(QUARTET * 100, observations=500)
+
+
 def test_matrices_as_people_write_them(tmp_path):
     edges = from_distances(QUARTET).edges
     assert sorted(edges.values()) == [1, 2, 2, 3, 4]
     QUARTET.to_csv(tmp_path / "named.csv")
     QUARTET.to_csv(tmp_path / "bare.csv", index=False)
     lower = QUARTET.where(np.tri(4, k=-1, dtype=bool))
-    for matrix in (QUARTET.iloc[::-1], lower, tmp_path / "named.csv", tmp_path / "bare.csv"):
+    (QUARTET.iloc[::-1] + 0.0).to_csv(tmp_path / "excel.csv", sep=";", decimal=",", encoding="utf-8-sig")
+    lower.rename_axis("name").to_csv(tmp_path / "lower.csv")
+    assert from_distances(squareform(QUARTET)).lengths.tolist() == list(edges.values())
+    for matrix in (QUARTET.iloc[::-1], lower, QUARTET.reset_index(), *tmp_path.iterdir()):
         assert from_distances(matrix).edges == edges
     assert from_distances([[0]]).to_newick() == "0;"
     assert from_distances([[0, 1, np.inf], [1, 0, np.inf], [np.inf, np.inf, 0]]).edges == {(0, 1): 1.0}
@@ -153,5 +173,5 @@ def test_recursive_grouping_finds_a_large_double_star_from_few_rows():
 def test_variances_that_fit_no_sparse_network_are_refused(monkeypatch):
     monkeypatch.setattr("jaxhllm.latent.delays._MOST_LINKS_EACH", 3)
     points = np.random.default_rng(0).random((12, 2))
-    with pytest.raises(ValueError, match="pass samples="):
+    with pytest.raises(ValueError, match="pass observations="):
         from_delays(np.hypot(*(points[:, None] - points).T))

@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import jax
 import matplotlib
 import numpy as np
 import pandas as pd
@@ -11,7 +12,10 @@ from latent_truths import planted
 
 import jaxhllm as hllm
 from jaxhllm.inference.circuit import Circuit
+from jaxhllm.inference.elimination import eliminate, row_tables
 from jaxhllm.inference.engine import Engine
+from jaxhllm.inference.graph import as_bits
+from jaxhllm.inference.planning import plan
 from jaxhllm.latent import em
 from jaxhllm.latent.discrete import Expectation
 from jaxhllm.latent.network import Network
@@ -50,6 +54,22 @@ def test_the_circuit_against_enumeration(seed):
     visits = counts @ (weights / weights.sum(axis=2, keepdims=True))
     by_cell = [np.bincount(cells.ravel(), np.tile(own, len(cells)), logs.shape[1]) for own in visits]
     assert np.allclose(expected(counts), by_cell)
+
+
+def test_expected_counts_are_the_gradient_of_the_library_s_elimination(x64):
+    rng = np.random.default_rng(0)
+    network = Network((2, 3, 2, 2), [(3,), (3, 0), (3, 1), (3, 2), (0, 1)])
+    logs, codes = -rng.random(network.lengths.sum()), np.array([[0, 2, 1, -1], [1, -1, 0, -1]])
+
+    def total(values):
+        graph = network.graph(values)
+        whole = plan(graph, as_bits(range(4)))
+        return eliminate(row_tables(graph, whole, codes), whole).result.sum()
+
+    value, gradient = jax.jit(jax.value_and_grad(total))(logs)
+    totals, counts = Expectation(network, codes, np.ones(2))(logs[None])
+    assert np.allclose(totals, value)
+    assert np.allclose(counts, gradient)
 
 
 def test_a_thousand_children_do_not_underflow():
@@ -196,7 +216,7 @@ def test_a_ring_is_found_and_fitted(ring):
 
 def test_bic_chooses_between_a_ring_and_a_tree(ring, table):
     assert hllm.latent.loopy_graph(ring[1][:4000], restarts=1).topology().cycles == 1
-    assert hllm.latent.loopy_graph(table).terms == hllm.latent.tree(table, method="clrg").terms
+    assert hllm.latent.loopy_graph(table).terms == hllm.latent.tree(table).terms
 
 
 def test_plots(ring, table):
@@ -234,8 +254,26 @@ def test_a_tree_whose_distances_do_not_add_up_is_grown_from_chow_liu():
     for _ in range(7):
         columns.append(2 * (columns[-1] % 2) + rng.integers(2, size=4000))
     rows = np.column_stack([*columns, columns[0] // 2, rng.random(4000) < 0.2 + 0.2 * columns[5]])
-    model = hllm.latent.tree(rows)
-    assert model.log_prob(rows).mean() > hllm.graphs.chow_liu(rows).log_prob(rows).mean() - 0.002
+    for model in (hllm.latent.tree(rows), hllm.latent.loopy_graph(rows)):
+        assert model.log_prob(rows).mean() > hllm.graphs.chow_liu(rows).log_prob(rows).mean() - 0.002
+
+
+def test_dependence_is_seen_in_tables_with_more_cells_than_rows():
+    rng = np.random.default_rng(0)
+    rows = (rng.integers(100, size=(900, 1)) + rng.integers(2, size=(900, 3))) % 100
+    table = pd.DataFrame(rows).assign(noise=rng.integers(100, size=900)).astype("category")
+    assert {name for term in hllm.latent.tree(table).terms for name in term} - {"h1"} == {0, 1, 2}
+
+
+def test_independent_columns_of_many_levels_stay_apart():
+    assert hllm.latent.tree(np.random.default_rng(0).integers(50, size=(4000, 4)), states=2).terms == []
+
+
+def test_columns_that_share_no_row_keep_their_common_parent():
+    rng = np.random.default_rng(0)
+    rows = 1.0 * ((rng.random((6000, 1)) < 0.4) ^ (rng.random((6000, 7)) < 0.12))
+    rows[:3000, :2] = rows[3000:, 2:4] = np.nan
+    assert hllm.latent.tree(rows).terms == [(column, "h1") for column in range(7)]
 
 
 def test_shares_are_not_taken_for_counts(table):

@@ -41,13 +41,14 @@ def read_csv(
     header: int | None = None,
     encoding: str = "utf-8-sig",
     levels: Mapping[Hashable, Sequence[Hashable]] | None = None,
+    row_names: bool = False,
 ) -> pd.DataFrame:
     """Read a table as people and spreadsheets save it, or say what in it is ambiguous.
 
     The columns in `drop` are left out, whatever they hold. The other options settle what a file leaves open.
     `na` lists the labels that mean a missing value, `decimal` is "." or ",", and `header` is the line
     of the column names, counted from 1. With `levels=model.levels`, a cell that spells one of a model's
-    levels is that level.
+    levels is that level. With `row_names`, a first column that has no name becomes the index.
 
     >>> from importlib.resources import files
     >>> read_csv(str(files("jaxhllm.datasets") / "anes96.csv")).shape
@@ -61,8 +62,13 @@ def read_csv(
         data = _read_text(Path(file).expanduser(), encoding)
         layout = find_layout(data, header)
         cells = _parse(data, layout, plain_numbers=na is None and decimal != ",")
-        columns = _named_columns(_without_empty_rows(cells), layout)
-        if header is None:
+        cells, index = _without_empty_rows(cells), None
+        first = next((column for column in cells if column.name or column.tally), cells[0])
+        if row_names and not first.name:
+            cells.remove(first)
+            index = pd.Index(first.texts).take(first.codes)
+        columns = _named_columns(cells, layout)
+        if header is None and index is None:
             _check_header(columns, layout)
             _check_ends(columns, layout)
         names = [column.name for column in columns]
@@ -77,7 +83,7 @@ def read_csv(
         )
     except ValueError as error:
         raise ValueError(f"{os.fspath(file)}: {error}") from None
-    return pd.DataFrame({name: column.array for name, column in values.items()}, copy=False)
+    return pd.DataFrame({name: column.array for name, column in values.items()}, index, copy=False)
 
 
 def write_csv(table: pd.DataFrame, file: TextIO) -> None:

@@ -21,8 +21,8 @@ MissingPolicy = Literal["use", "level", "drop", "refuse"]
 MAX_LEVELS = 500
 MAX_SPARSE_CELLS = 2**31
 # Without a declaration, more distinct numbers than this are taken for measurements.
-_MAX_WHOLE_NUMBERS = 60
-_MAX_FRACTIONS = 15
+MAX_WHOLE_NUMBERS = 60
+MAX_FRACTIONS = 15
 # Among fewer labels than this, it says nothing that most occur once.
 _FEWEST_IDENTIFIERS = 12
 _COUNT_NAMES = ("count", "counts", "freq", "frequency", "n")
@@ -246,7 +246,7 @@ def _find_levels(column: pd.Series, name: Hashable, observations: float) -> tupl
     labels = sorted_labels(factorize(column, name)[1])
     if all(isinstance(label, int | float) for label in labels):
         whole = all(isinstance(label, int) for label in labels)
-        if size > (_MAX_WHOLE_NUMBERS if whole else _MAX_FRACTIONS):
+        if size > (MAX_WHOLE_NUMBERS if whole else MAX_FRACTIONS):
             raise ValueError(
                 f"Column {name!r} has {size} distinct numbers, so it looks continuous. Bin it into a few "
                 "levels, or declare it with .astype('category') if each number is a level."

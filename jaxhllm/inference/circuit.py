@@ -3,6 +3,9 @@
 A message depends only on the cells behind it, so it is worked out once for each pattern of those cells
 rather than once for each row. The gradient of the summed log-weights, which is the expected count of every
 cell of every factor, comes from one sweep back. Arrays have a first axis for several sets of factors.
+
+`elimination.eliminate` gives the same numbers and serves all queries, but is too slow for EM: see "The expected
+counts" in docs/benchmarks.md.
 """
 
 import heapq

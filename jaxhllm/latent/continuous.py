@@ -6,9 +6,18 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
-from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, as_frame, split_counts
+from jaxhllm.data.table import (
+    MAX_FRACTIONS,
+    MAX_WHOLE_NUMBERS,
+    CountsLike,
+    MissingPolicy,
+    TableLike,
+    as_frame,
+    split_counts,
+)
 from jaxhllm.data.variables import listed, plain
 from jaxhllm.graphs.pairs import chunks
 from jaxhllm.latent.em import Maximum, Points, Settings, maximise, nearby_columns
@@ -112,6 +121,23 @@ class GaussianRows:
         return replace(self, values=np.hstack([self.values, drawn.T]))
 
 
+def is_continuous(frame: pd.DataFrame, counts: CountsLike) -> bool:
+    """Whether the columns hold measurements. It raises a ValueError if most of them do, but not all."""
+    measured, labelled = 0, []
+    for name, column in split_counts(frame, counts)[0].items():
+        values = pd.Series(column.dropna().unique()).infer_objects()
+        if values.dtype.kind not in "iuf" or 1 < len(values) <= min(MAX_FRACTIONS, column.count() - 1):
+            labelled.append(name)
+        else:
+            measured += len(values) > (2 if (values % 1).any() else MAX_WHOLE_NUMBERS)
+    if 0 < len(labelled) < measured:
+        raise ValueError(
+            f"Most columns hold measurements, but {listed(labelled)} seem(s) to hold labels. Drop those, bin "
+            "the others into a few levels, or call gaussian_tree to take all numbers as measurements."
+        )
+    return measured > 0 and not labelled
+
+
 def read_numbers(
     table: TableLike, counts: CountsLike, missing: MissingPolicy
 ) -> tuple[tuple[Hashable, ...], GaussianRows, float]:
@@ -121,6 +147,11 @@ def read_numbers(
         raise ValueError(f"The table has {frame.shape[1]:,} columns. Pass from 1 to {MAX_COLUMNS:,}.")
     values, weights = as_numbers(frame.loc[weights > 0]), weights[weights > 0]
     require_observations(weights)
+    if len(values) > 2 and values.shape == values.T.shape and np.allclose(values, values.T, atol=0):
+        raise ValueError(
+            "The table is a symmetric matrix, not rows of observations. Pass distances to from_distances, "
+            "and correlations as -log(abs(correlations))."
+        )
     gaps = np.isnan(values)
     incomplete = gaps.any(axis=1)
     if incomplete.any() and missing in ("refuse", "level"):

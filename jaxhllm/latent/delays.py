@@ -16,9 +16,9 @@ from jaxhllm.data.variables import Variables, listed, plain, sorted_labels
 from jaxhllm.hierarchical.options import check_number
 from jaxhllm.latent.gaussian import as_numbers, pick
 from jaxhllm.latent.information import Square
-from jaxhllm.latent.matrices import as_matrix_frame, read_matrix
-from jaxhllm.latent.skeleton import Skeleton
-from jaxhllm.model.topology import Topology, shortest_paths
+from jaxhllm.latent.matrices import as_matrix_frame, read_matrix, resolution
+from jaxhllm.latent.skeleton import Skeleton, path_lengths
+from jaxhllm.model.topology import Topology
 
 MAX_PARTICIPANTS = 300
 _COLUMNS = Variables(("source", "target", "delay"), ())
@@ -40,11 +40,12 @@ class _Point(NamedTuple):
     distances: Float[np.ndarray, " participants"]
 
 
-def from_delays(delays: Any, *, samples: float | None = None) -> Topology:
+def from_delays(delays: Any, *, observations: float | None = None) -> Topology:
     """The graph of participants and hidden routers in which each pair's shortest path has its delay's variance.
 
     `delays` is a table with a row for each probe and the columns "source", "target" and "delay". Or it is a
-    square matrix of variances, each from so many `samples`, and exact without. Pairs may be unmeasured.
+    square matrix of variances, each from so many `observations`, and otherwise exact up to its last digit.
+    Pairs may be unmeasured.
 
     >>> variances = [[0, 2, 4, 4], [2, 0, 4, 4], [4, 4, 0, 2], [4, 4, 2, 0]]
     >>> from_delays(variances).edges
@@ -52,11 +53,17 @@ def from_delays(delays: Any, *, samples: float | None = None) -> Topology:
     """
     frame = as_matrix_frame(delays)
     if None not in _COLUMNS.places_in(frame.columns):
+        if observations is not None:
+            raise ValueError("observations is for a matrix of variances. Leave it out: probes are counted.")
         names, variances, errors = _summarise(frame)
     elif frame.shape[1] == len(frame):
         names, variances = read_matrix(frame)
-        share = 0.0 if samples is None else np.sqrt(2 / check_number("samples", samples, positive=True))
-        errors = share * variances
+        share = (
+            0.0
+            if observations is None
+            else np.sqrt(2 / check_number("observations", observations, positive=True))
+        )
+        errors = np.hypot(share * variances, resolution(variances) / np.sqrt(12))
     else:
         raise ValueError(
             f"The table has the columns {listed(frame.columns)}. Pass one with 'source', 'target' and 'delay', "
@@ -125,7 +132,7 @@ class _Merger:
             if len(self.graph.edges) > _MOST_LINKS_EACH * self.count:
                 raise ValueError(
                     f"These variances need over {_MOST_LINKS_EACH} links for each participant, so they are not "
-                    "the path lengths of a sparse network. If they were measured, pass samples= or the probes."
+                    "the path lengths of a sparse network. If they were measured, pass observations=."
                 )
         self._prune()
         return self.graph
@@ -135,9 +142,8 @@ class _Merger:
         return self.reach[:, : self.count]
 
     def _route(self) -> None:
-        edges = np.array(self.graph.edges).reshape(-1, 3)
-        self.reach, self.before = shortest_paths(
-            edges[:, :2], edges[:, 2], self.graph.unused, np.arange(self.count), routes=True
+        self.reach, self.before = path_lengths(
+            self.graph.edges, self.graph.unused, range(self.count), return_predecessors=True
         )
 
     def _residuals(self, paths: Square) -> Square:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxhllm.hierarchical.options import check_count, check_number
 from jaxhllm.messages import warn
 from jaxhllm.model.report import ConvergenceWarning
-from jaxhllm.model.topology import Topology
+from jaxhllm.model.topology import Topology, shortest_paths
 
 Points = Float[np.ndarray, "starts parameters"]
 # From points to their objectives, and to the points after one step of EM.
@@ -89,10 +89,8 @@ def maximise(
 
 def nearby_columns(topology: Topology, rng: np.random.Generator) -> list[int]:
     """For each node, the nearest observed one once the lengths have been disturbed at random."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import dijkstra
-
     lengths = (topology.lengths + 0.05) * rng.uniform(0.5, 1.5, len(topology.lengths))
-    graph = csr_array((lengths, tuple(topology.pairs.astype(np.int32).T)), shape=(len(topology.names),) * 2)
-    sources = np.arange(topology.observed)
-    return dijkstra(graph, False, sources, return_predecessors=True, min_only=True)[2].tolist()
+    graph = topology.pairs, lengths, len(topology.names)
+    return shortest_paths(*graph, range(topology.observed), return_predecessors=True, min_only=True)[
+        2
+    ].tolist()

@@ -28,6 +28,8 @@ _ARRAYS = ("correlations", "means", "scales")
 
 
 class Normal(NamedTuple):
+    """A normal distribution, labelled by the names of its variables."""
+
     mean: pd.Series
     covariance: pd.DataFrame
 
@@ -57,10 +59,12 @@ class GaussianTree:
 
     @property
     def columns(self) -> list[Hashable]:
+        """The names of the observed nodes."""
         return list(self.shape.names[: self.shape.observed])
 
     @property
     def hidden(self) -> list[Hashable]:
+        """The names of the hidden nodes."""
         return self.shape.hidden
 
     @property
@@ -128,6 +132,7 @@ class GaussianTree:
         return self.shape
 
     def to_newick(self) -> str:
+        """The tree as Newick text, with information distances as its lengths."""
         return self.shape.to_newick()
 
     def to_networkx(self) -> Any:

@@ -1,18 +1,17 @@
 """From distances to a graph with hidden nodes: Chow-Liu grouping, its local form, and contraction."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from math import log, sinh, sqrt
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Int
 
 from jaxhllm.graphs.spanning import minimum_spanning_forest
+from jaxhllm.hierarchical.options import check_number
 from jaxhllm.latent.information import Distances, Square
 from jaxhllm.latent.joining import Edge, Vector, neighbour_joining, recursive_grouping
-from jaxhllm.latent.skeleton import Skeleton
-from jaxhllm.model.topology import Topology, shortest_paths
+from jaxhllm.latent.skeleton import Skeleton, path_lengths
+from jaxhllm.model.topology import Topology
 
 Method = Literal["clnj", "clrg", "nj", "rg"]
 
@@ -74,6 +73,10 @@ def radii(distances: Distances) -> list[float]:
     return [np.inf, *sorted(map(float, tried), reverse=True)]
 
 
+def check_radius(radius: Any) -> float:
+    return np.inf if radius == np.inf else check_number("radius", radius)
+
+
 def _spanning_pairs(matrix: Square, within: np.ndarray) -> set[tuple[int, int]]:
     nodes = np.flatnonzero(within)
     return set(map(tuple, nodes[minimum_spanning_forest(matrix[np.ix_(nodes, nodes)])].tolist()))
@@ -90,7 +93,7 @@ def _group_neighbourhoods(skeleton: Skeleton, distances: Distances, method: Meth
         matrix = np.maximum(distances.matrix[np.ix_(proxies, proxies)] - offsets - offsets[:, None], 0)
         edges, first = _join(method, matrix, distances, np.exp(-offsets)), skeleton.unused
         skeleton.replace(nodes, edges)
-        reach = _paths(edges, np.zeros(1, int))[0, len(nodes) :]
+        reach = path_lengths(edges, len(edges) + 1, [0])[0, len(nodes) :]
         behind |= {first + number: (centre, length) for number, length in enumerate(reach.tolist())}
 
 
@@ -117,7 +120,7 @@ def _refit_lengths(skeleton: Skeleton, distances: Distances) -> None:
     for _ in range(_REFITS):
         common = (below * lengths) @ below.T
         fitted = np.exp(2 * common - common.diagonal() - common.diagonal()[:, None]) * distances.together
-        weights = fitted / np.maximum(1 - fitted**2, _LEAST_NOISE) ** 2
+        weights = distances.shares * fitted / np.maximum(1 - fitted**2, _LEAST_NOISE) ** 2
         np.fill_diagonal(weights, 0)
         pulls, outward = weights * (fitted - np.exp(-distances.matrix)), below.T @ (weights * fitted)
         # A path crosses two edges from below one to below the other, or to above it if that is the higher.
@@ -131,20 +134,16 @@ def _refit_lengths(skeleton: Skeleton, distances: Distances) -> None:
         skeleton.near[child][parents[child]] = skeleton.near[parents[child]][child] = length
 
 
-def _paths(edges: Sequence[Edge], sources: Int[np.ndarray, " sources"]) -> np.ndarray:
-    table = np.array(edges)
-    return shortest_paths(table[:, :2], table[:, 2], int(table[:, :2].max()) + 1, sources)
-
-
 def _limits(skeleton: Skeleton, distances: Distances, shortest: float | None) -> dict[int, float]:
     """For each hidden node, the length up to which its edges cannot be told from none."""
     hidden = [node for node in skeleton.near if node >= skeleton.observed]
     if shortest is not None or distances.observations is None or not hidden:
         rounding = _ROUNDING * distances.matrix[distances.together].max()
         return dict.fromkeys(hidden, max(shortest or 0.0, rounding))
-    # One more node, at no distance from the observed ones, finds the nearest of them to every node.
-    links = [(node, skeleton.unused, 0.0) for node in range(skeleton.observed)]
-    nearest, limits = _paths([*skeleton.edges, *links], np.array([skeleton.unused]))[0], {}
+    nearest, limits = (
+        path_lengths(skeleton.edges, skeleton.unused, range(skeleton.observed), min_only=True),
+        {},
+    )
     for node in hidden:
         # It is placed by the nearest observed nodes in three directions, and the furthest has the most noise.
         reach = sorted(length + nearest[other] for other, length in skeleton.near[node].items())[:3][-1]

@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxhllm.arrays import ragged
 from jaxhllm.graphs.pairs import PairTables, chunks
 from jaxhllm.model.topology import SMALLEST_CORRELATION, canonical_correlations
 
@@ -28,6 +29,8 @@ class Distances:
     """None for distances in any unit that are taken to be exact."""
     parts: Int[np.ndarray, " nodes"]
     """Nodes in different parts show no sign of dependence."""
+    shares: Square | float = 1.0
+    """Each pair's own number of observations, as a share of `observations`."""
 
     @property
     def together(self) -> Bool[np.ndarray, "nodes nodes"]:
@@ -65,8 +68,19 @@ def seen_levels(tables: PairTables) -> Int[np.ndarray, " variables"]:
 def between_tables(tables: PairTables, values: Float[np.ndarray, "variables variables rank"]) -> Distances:
     """From these canonical correlations: one fewer than the hidden nodes have states."""
     free = seen_levels(tables) - 1
-    deviances = 2 * tables.totals * tables.mutual_information()
-    return _distances(values, tables.totals, deviances, np.outer(free, free))
+    # By chance, the deviance is too large where cells have a few rows each, and Pearson's where a level is rare.
+    statistics = tables.totals * np.minimum(2 * tables.mutual_information(), _contingency(tables))
+    return _distances(values, tables.totals, statistics, np.outer(free, free))
+
+
+def _contingency(tables: PairTables) -> Square:
+    """Pearson's chi-squared over the number of observations."""
+    margins, owner = np.add.reduceat(tables.counts, tables.first, axis=1), ragged(tables.sizes)[0]
+    parts = []
+    for rows in chunks(len(owner), len(owner)):
+        expected = np.maximum(margins[rows][:, owner] * margins[:, owner[rows]].T, 1e-300)
+        parts.append(np.add.reduceat(tables.counts[rows] ** 2 / expected, tables.first, axis=1))
+    return np.add.reduceat(np.concatenate(parts), tables.first, axis=0) - 1
 
 
 def between_numbers(values: Square, totals: Square) -> Distances:
@@ -96,4 +110,5 @@ def _distances(
         matrix = np.where(known, matrix, shortest_path(related * (matrix + 1e-6), directed=False))
         matrix = np.minimum(matrix, matrix[np.isfinite(matrix)].max())
     observations = float(np.median(totals[related])) if related.any() else float(totals.max())
-    return Distances(matrix, observations, connected_components(related, directed=False)[1])
+    shares = known * totals / observations if observations else 1.0
+    return Distances(matrix, observations, connected_components(related, directed=False)[1], shares)

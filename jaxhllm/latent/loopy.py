@@ -7,15 +7,16 @@ import numpy as np
 from jaxhllm.arrays import starts
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
-from jaxhllm.hierarchical.options import check_choice, check_count, check_number
+from jaxhllm.hierarchical.options import check_choice
 from jaxhllm.inference.circuit import LOWEST
 from jaxhllm.inference.graph import as_bits
 from jaxhllm.inference.planning import plan
 from jaxhllm.latent.discrete import DiscreteFit, DiscreteRows, Expectation, read_rows
 from jaxhllm.latent.em import MAX_STEPS, RESTARTS, TOLERANCE, Maximum, Settings
-from jaxhllm.latent.grouping import learn, radii, shortest_forest
+from jaxhllm.latent.grouping import check_radius, learn, radii, shortest_forest
+from jaxhllm.latent.learner import Learner, fit_trees
 from jaxhllm.latent.network import Cells, Network
-from jaxhllm.latent.scoring import Score, report
+from jaxhllm.latent.scoring import Score, Select, Sizes, best_of, candidates, report
 from jaxhllm.model.model import Model
 from jaxhllm.model.topology import Topology
 
@@ -30,11 +31,12 @@ _STEPS_PER_ROUND = 5
 def loopy_graph(
     table: TableLike,
     *,
-    radius: float | None = None,
-    method: LocalMethod = "clrg",
+    radius: float | Literal["auto"] = "auto",
+    method: LocalMethod = "clnj",
     counts: CountsLike = None,
     missing: MissingPolicy = "use",
-    states: int = 2,
+    states: Sizes = None,
+    select: Select = "cs",
     shortest: float | None = None,
     smoothing: float = 1.0,
     restarts: int = RESTARTS,
@@ -44,33 +46,38 @@ def loopy_graph(
 ) -> Model:
     """A graph with hidden variables that is a tree within `radius` of each column, but may have long cycles.
 
-    Without a radius BIC chooses one, and may choose a tree. The other options are those of `tree`.
+    By default BIC chooses the radius, and may choose the latent tree itself. The other options are those of
+    `tree`, and the hidden variables have as many states as that tree's.
 
     >>> import jaxhllm as hllm
     >>> loopy_graph(hllm.datasets.anes96(), radius=np.inf).topology().cycles
     0
     """
     check_choice("method", method, LocalMethod)
-    check_count("states", states, 2)
-    shortest = None if shortest is None else check_number("shortest", shortest)
-    radius = radius if radius in (None, np.inf) else check_number("radius", radius)
+    check_choice("select", select, Select)
     settings = Settings(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
+    learner = Learner(method=method, shortest=shortest, max_hidden=None, settings=settings)
+    given, sizes = None if radius == "auto" else check_radius(radius), candidates("states", states, 2)
     dataset, rows = read_rows(table, counts, missing, smoothing)
-    rows, fits = rows.with_states(states), {}
-    distances = rows.distances()
-    for own in radii(distances) if radius is None else [radius]:
+    trees, details = fit_trees(rows, dataset.variables.names, learner, sizes, select)
+    rows = rows.with_states(best_of(trees, select))
+    fits = {np.inf: trees[rows.states]} if given in (None, np.inf) else {}
+    distances, seen = rows.distances(), set()
+    for own in radii(distances) if given is None else [given]:
         graph = learn(distances, method, shortest=shortest, radius=own).topology(dataset.variables.names)
-        if graph.pairs.tobytes() in fits:
+        if (fits and not graph.cycles) or graph.pairs.tobytes() in seen:
             continue
-        if _affordable(rows, graph, _DEARER_IN_SEARCH if radius is None else _DEARER):
-            fits[graph.pairs.tobytes()] = own, _fit(rows, graph, settings)
-        elif radius is not None:
+        seen.add(graph.pairs.tobytes())
+        if _affordable(rows, graph, _DEARER_IN_SEARCH if given is None else _DEARER):
+            fits[own] = _fit(rows, graph, settings)
+        elif given is not None:
             raise ValueError(
                 f"radius={radius} gives {graph.cycles} cycles, too many for the likelihood to be worked out. "
-                "Pass a larger radius, or none."
+                "Pass a larger radius, or 'auto'."
             )
-    chosen, best = min(fits.values(), key=lambda pair: round(pair[1].score.bic, 6))
-    details = {"method": method, "states": states, "radius": float(chosen), "cycles": best.topology.cycles}
+    chosen, best = min(fits.items(), key=lambda pair: round(pair[1].score.bic, 6))
+    details = details if chosen == np.inf else {"method": method}
+    details |= {"states": rows.states, "radius": float(chosen), "cycles": best.topology.cycles}
     fields = {"incomplete": dataset.incomplete, "missing": missing, **best.maximum.record}
     return best.model(dataset.variables, report("latent_graph", best.score, details, **fields))
 
@@ -97,7 +104,10 @@ def _fit(rows: DiscreteRows, graph: Topology, settings: Settings) -> DiscreteFit
 
 
 def _ascend(rows: DiscreteRows, network: Network, start: Cells, settings: Settings) -> tuple[Maximum, float]:
-    """L-BFGS. The gradient is the counts expected given the rows, less those expected given nothing."""
+    """The gradient is the counts expected given the rows, less those expected given nothing.
+
+    It is worked out on the host, where the core's compiled solvers cannot call it. So SciPy climbs.
+    """
     from scipy.optimize import minimize
 
     observations = rows.counts.sum()

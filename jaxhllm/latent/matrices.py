@@ -1,23 +1,25 @@
 """Latent trees and graphs from a matrix of distances."""
 
 import os
-from collections.abc import Hashable
-from pathlib import Path
+from collections.abc import Hashable, Iterable
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
+from jaxhllm.data.csv_file import read_csv
 from jaxhllm.data.table import as_frame
 from jaxhllm.data.variables import Variables, listed, plain
 from jaxhllm.hierarchical.options import check_choice, check_number
-from jaxhllm.latent.grouping import Method, learn, radii
+from jaxhllm.latent.grouping import Method, check_radius, learn, radii
 from jaxhllm.latent.information import Distances, Square
 from jaxhllm.model.topology import Topology
 
 MAX_NODES = 8000
 # Of the largest entry. A matrix may be this far from symmetric, and its diagonal from zero.
 _ROUNDING = 1e-6
+# Entries on a grid this fine, or in single precision, have been rounded. An edge of so many steps may be error.
+_COARSEST, _SINGLE_PRECISION, _STEPS = 0.005, 2e-7, 1.5
 
 
 def from_distances(
@@ -30,8 +32,9 @@ def from_distances(
 ) -> Topology:
     """The tree whose paths have these lengths, or with `radius` a graph that is a tree within each such ball.
 
-    `distances` is a square DataFrame, array or CSV file, in any unit. If they are information distances that
-    were estimated, say from how many `observations`, and edges that are mere noise are contracted.
+    `distances` is a square DataFrame, array or CSV file, in any unit, and exact up to their last digit. If
+    they are information distances that were estimated, say from how many `observations`, and edges that are
+    mere noise are contracted. `method` and `shortest` are those of `tree`.
 
     >>> from_distances([[0, 3, 4], [3, 0, 5], [4, 5, 0]]).to_newick()
     '(0:1,1:2,2:3)h1;'
@@ -43,35 +46,63 @@ def from_distances(
         raise ValueError(f"The distance between {names[a]!r} and {names[b]!r} is missing. Fill it in.")
     if observations is not None:
         observations = check_number("observations", observations, positive=True)
+        if len(apart := matrix[np.isfinite(matrix) & (matrix > 0)]) and apart.min() > np.log1p(observations):
+            raise ValueError(
+                f"The least distance is {apart.min():g}, and {observations:g} observations cannot measure a "
+                "correlation that small. Pass -log(abs(correlations)), or leave observations out."
+            )
     shortest = None if shortest is None else check_number("shortest", shortest)
     between = _in_parts(matrix, observations)
-    if radius is None:
-        return learn(between, method, shortest=shortest).topology(names)
-    if not method.startswith("cl"):
+    if radius is not None and not method.startswith("cl"):
         raise ValueError(f"method={method!r} makes only trees. With a radius, use 'clnj' or 'clrg'.")
-    tried = (
-        radii(between)
-        if radius == "auto"
-        else [np.inf if radius == np.inf else check_number("radius", radius)]
-    )
-    graphs = [learn(between, method, shortest=shortest, radius=own).topology(names) for own in tried]
+    tried = radii(between) if radius == "auto" else [np.inf if radius is None else check_radius(radius)]
 
     def misfit(graph: Topology) -> float:
         errors = np.abs(graph.distances().to_numpy()[between.together] - matrix[between.together])
-        return round(errors.mean() / (between.matrix.max() or 1), 9)
+        return round(errors.mean() / (between.matrix.max() or 1), 11)
 
-    return min(graphs, key=misfit)
+    step = resolution(matrix) if observations is None and shortest is None else 0.0
+
+    def grown(radius: float) -> Topology:
+        graph = learn(between, method, shortest=shortest, radius=radius).topology(names)
+        if step and misfit(graph):
+            return learn(between, method, shortest=_STEPS * step, radius=radius).topology(names)
+        return graph
+
+    return min(map(grown, tried), key=misfit) if len(tried) > 1 else grown(tried[0])
+
+
+def resolution(matrix: Square) -> float:
+    """The step to which the entries seem to have been rounded, or zero if that is very fine or very coarse.
+
+    >>> resolution(np.array([[0, 4.25], [4.25, 0]])), resolution(np.array([[0, 4], [4, 0]]))
+    (0.01, 0.0)
+    """
+    values = matrix[np.isfinite(matrix) & (matrix > 0)]
+    if not len(values):
+        return 0.0
+    powers, single = np.floor(np.log10(values)), _SINGLE_PRECISION * float(values.max())
+    mantissas = values / 10**powers
+    for decimals in range(9):
+        if np.allclose(mantissas, mantissas.round(decimals), rtol=1e-13, atol=0):
+            step = float(10 ** (powers.max() - decimals))
+            return max(step, single) if step <= _COARSEST * values.max() else 0.0
+    return single if (values == values.astype(np.float32)).all() else 0.0
 
 
 def as_matrix_frame(table: Any) -> pd.DataFrame:
-    """A DataFrame. In the file of a square matrix, a first column may name the rows."""
-    if not isinstance(table, str | os.PathLike):
-        return as_frame(table)
-    with Path(table).expanduser().open("rb") as stream:
-        # pandas and R leave the corner blank, which the reader of observations takes for a mistake.
-        blank_corner = stream.read(3).startswith((b",", b'"",'))
-    frame = pd.read_csv(table, keep_default_na=False, na_values=[""]) if blank_corner else as_frame(table)
-    return frame.set_index(frame.columns[0]) if frame.shape[1] == len(frame) + 1 else frame
+    """A DataFrame. A first column may name the rows of a square matrix, and SciPy's `pdist` gives a vector."""
+    if isinstance(table, np.ndarray) and table.ndim == 1:
+        from scipy.spatial.distance import squareform
+
+        table = squareform(table)
+    frame = read_csv(table, row_names=True) if isinstance(table, str | os.PathLike) else as_frame(table)
+    named = frame.shape[1] == len(frame) + 1 and None not in _places(frame.columns[1:], frame.iloc[:, 0])
+    return frame.set_index(frame.columns[0]) if named else frame
+
+
+def _places(names: Iterable[Hashable], labels: Any) -> list[int | None]:
+    return Variables(tuple(map(plain, names)), ()).places_in(pd.Index(labels))
 
 
 def read_matrix(distances: Any) -> tuple[tuple[Hashable, ...], Square]:
@@ -82,7 +113,7 @@ def read_matrix(distances: Any) -> tuple[tuple[Hashable, ...], Square]:
             f"The matrix has shape {frame.shape}. Give a row and a column for each of 1 to {MAX_NODES:,} nodes."
         )
     names = tuple(map(plain, frame.columns))
-    places = Variables(names, ()).places_in(frame.index)
+    places = _places(names, frame.index)
     if None not in places:
         frame = frame.iloc[np.array(places)]
     elif not frame.index.equals(pd.RangeIndex(len(frame))):

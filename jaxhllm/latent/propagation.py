@@ -1,4 +1,7 @@
-"""Exact inference in a Gaussian tree whose nodes all have mean 0 and variance 1, for many rows at once."""
+"""Exact inference in a Gaussian tree whose nodes all have mean 0 and variance 1, for many rows at once.
+
+The core's elimination works on tables of levels. Here a message is a quadratic, of two numbers.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from math import log
 from typing import Any, Literal, Protocol, TypeVar
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
+from jaxhllm.graphs.pairs import x_log_x
 from jaxhllm.hierarchical.options import check_count
 from jaxhllm.latent.network import Cells, Network
 from jaxhllm.model.model import Model
@@ -49,15 +52,27 @@ def cheeseman_stutz(network: Network, logs: Cells, counts: Cells, log_likelihood
     `counts` are those expected under `logs`. Their evidence, were they observed, is corrected by the entropy
     of the rows' posteriors. With nothing hidden it is exact:
 
-    >>> import numpy as np
     >>> half = np.log([0.5, 0.5])
     >>> round(1 / np.exp(cheeseman_stutz(Network((2,), [(0,)]), half, np.ones(2), half.sum())).item(), 9)
     6.0
     """
+    return _log_evidence(network, counts) + float(log_likelihood - counts @ logs)
+
+
+def edge_evidence(table: Float[np.ndarray, "parent child"]) -> float:
+    """The log-evidence of one column given another, less its best log-likelihood alone.
+
+    If they are independent, this exceeds `t` with a probability under `exp(-t)`, however sparse the table.
+    """
+    alone = x_log_x(table.sum(axis=0)).sum() - x_log_x(table.sum())
+    return _log_evidence(Network(table.shape, [(0, 1)]), table.ravel()) - float(alone)
+
+
+def _log_evidence(network: Network, counts: Cells) -> float:
     from scipy.special import gammaln
 
     rows = gammaln(network.widths) - gammaln(network.widths + network.totals(counts))
-    return float(rows.sum() + gammaln(1 + counts).sum() + log_likelihood - counts @ logs)
+    return float(rows.sum() + gammaln(1 + counts).sum())
 
 
 def candidates(option: str, sizes: Sizes, least: int) -> list[int] | None:

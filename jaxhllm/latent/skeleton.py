@@ -3,12 +3,13 @@
 import heapq
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
 from jaxhllm.latent.joining import Edge
 from jaxhllm.model.nodes import fresh_names
-from jaxhllm.model.topology import Topology
+from jaxhllm.model.topology import Topology, shortest_paths
 
 
 class Skeleton:
@@ -72,3 +73,9 @@ class Skeleton:
         hidden = fresh_names([f"h{n + 1}" for n in range(len(numbers) - self.observed)], names)
         pairs = np.array([edge[:2] for edge in edges], int).reshape(-1, 2)
         return Topology((*names, *hidden), self.observed, pairs, np.array([edge[2] for edge in edges], float))
+
+
+def path_lengths(edges: Sequence[Edge], nodes: int, sources: Sequence[int], **options: bool) -> Any:
+    """`shortest_paths` along a list of edges."""
+    table = np.array(edges).reshape(-1, 3)
+    return shortest_paths(table[:, :2], table[:, 2], nodes, sources, **options)

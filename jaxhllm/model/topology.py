@@ -30,7 +30,9 @@ SMALLEST_CORRELATION = 1e-15
 
 @dataclass(frozen=True, eq=False)
 class Topology:
-    """Nodes are numbered by their place in `names`, where the first `observed` come before the hidden ones.
+    """A graph of observed and hidden nodes, with a length on each edge.
+
+    `pairs` numbers the nodes by their place in `names`, where the first `observed` come before the hidden ones.
 
     >>> star = Topology(("a", "b", "c", "h1"), 3, np.array([[0, 3], [1, 3], [2, 3]]), np.array([1, 2, 0.5]))
     >>> star.to_newick(), star.distances().loc["a", "b"].item()
@@ -44,6 +46,7 @@ class Topology:
 
     @property
     def hidden(self) -> list[Hashable]:
+        """The names of the hidden nodes."""
         return list(self.names[self.observed :])
 
     @property
@@ -60,7 +63,7 @@ class Topology:
     def distances(self) -> pd.DataFrame:
         """The lengths of the shortest paths between the observed nodes."""
         index = pd.Index(self.names[: self.observed], tupleize_cols=False)
-        lengths = shortest_paths(self.pairs, self.lengths, len(self.names), np.arange(self.observed))
+        lengths = shortest_paths(self.pairs, self.lengths, len(self.names), range(self.observed))
         return pd.DataFrame(lengths[:, : self.observed], index, index)
 
     def splits(self) -> set[frozenset[Hashable]]:
@@ -158,16 +161,15 @@ def shortest_paths(
     pairs: Int[np.ndarray, "edges 2"],
     lengths: Float[np.ndarray, " edges"],
     nodes: int,
-    sources: Int[np.ndarray, " sources"],
-    *,
-    routes: bool = False,
+    sources: Sequence[int],
+    **options: bool,
 ) -> Any:
-    """The distance from each source to each node, and with `routes` also the node before it on the way."""
+    """The distance from each source to each node. The options are those of SciPy's `dijkstra`."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import dijkstra
 
     graph = csr_array((lengths.astype(float), tuple(pairs.astype(np.int32).T)), shape=(nodes, nodes))
-    return dijkstra(graph, directed=False, indices=sources, return_predecessors=routes)
+    return dijkstra(graph, directed=False, indices=sources, **options)
 
 
 def canonical_correlations(joint: Float[np.ndarray, "*pairs a b"]) -> Float[np.ndarray, "*pairs rank"]:

@@ -22,6 +22,8 @@ _SMALLEST_RADIUS, _GAP, _MARGIN = 70.0, 7.0, 12.0
 _WIDEST, _THINNEST = 3.0, 0.5
 _DARK = "#374151"
 _MOST_COLOURS = 10
+# A power of the radius. Under 1, it moves nodes away from the centre, where there is least room.
+_OUTWARD = 0.65
 
 
 def tree(
@@ -113,15 +115,18 @@ def _arrange(shape: Topology) -> tuple[Float[np.ndarray, " nodes"], Float[np.nda
         above = levels[parent] if parent >= 0 else 0.0 if len(roots) == 1 else 0.3
         levels[node] = above + (1 - above) / (heights[node] + 1) * (parent >= 0 or not children[node])
     # A column inside the tree has its name between its children's, and the line to it runs between them.
-    order, stack = [], [(root, False) for root in reversed(roots)]
+    order, stack = [], [(root, 1) for root in reversed(roots)]
     while stack:
-        node, reached = stack.pop()
-        if reached:
+        node, direction = stack.pop()
+        if not direction:
             order.append(node)
             continue
-        parts = [(child, False) for child in sorted(children[node], key=lambda child: heights[child])]
-        parts.insert(len(parts) // 2, (node, True))
-        stack += reversed(parts)
+        parts = [(child, direction) for child in sorted(children[node], key=lambda child: heights[child])]
+        if parts and parents[node] < 0:
+            # Mirrored, the last branch ends with its columns nearest the root, beside the circle's first.
+            parts[-1] = parts[-1][0], -1
+        parts.insert(len(parts) // 2, (node, 0))
+        stack += parts[::-direction]
     named = [node for node in order if node < shape.observed]
     angles = np.zeros(len(shape.names))
     angles[named] = np.pi / 2 - 2 * np.pi * (np.arange(len(named)) + 0.5) / len(named)
@@ -129,7 +134,7 @@ def _arrange(shape: Topology) -> tuple[Float[np.ndarray, " nodes"], Float[np.nda
         if node >= shape.observed:
             own = angles[children[node] or [max(parents[node], 0)]]
             angles[node] = (own.min() + own.max()) / 2
-    return angles, levels.round(9), angles[: shape.observed]
+    return angles, levels.round(9) ** _OUTWARD, angles[: shape.observed]
 
 
 def _draw_edges(
