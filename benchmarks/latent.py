@@ -49,7 +49,7 @@ def work(job: str, *arguments: str) -> list[float]:
     if kind == "gaussian":
         rows = rng.normal(size=(10_000, observed)) @ np.linalg.cholesky(np.exp(-truth.distances())).T
     else:
-        rows = planted.discrete_rows(truth, 10_000, rng)
+        rows = planted.discrete_rows(truth, 10_000, rng, 2 if kind == "binary" else 4)
     found = hllm.latent.tree(rows, method=arguments[1]).topology().splits()
     return [observed, len(found & truth.splits()) / len(truth.splits())]
 
@@ -61,7 +61,8 @@ def news100(folder: Path) -> None:
 
 
 def wide(folder: Path) -> None:
-    for kind, method in [("binary", "clnj"), ("binary", "clrg"), ("binary", "nj"), ("gaussian", "clnj")]:
+    binary = [("binary", method) for method in ("clnj", "clrg", "nj")]
+    for kind, method in [*binary, ("four levels", "clnj"), ("gaussian", "clnj")]:
         (columns, share), seconds, gigabytes = in_fresh_process(__file__, "wide", kind, method)
         print(
             f"{kind} {method}: {columns} columns, {seconds:.1f} s, {gigabytes:.1f} GB, {share:.1%} of splits"
@@ -74,8 +75,9 @@ def held_out(folder: Path) -> None:
     table, split = read(folder, "news100"), read(folder, "news100.split")["split"]
     train, test = table[split == "train"], table[split == "test"]
     for method, (_, published, _) in PUBLISHED.items():
+        model = hllm.latent.tree(train, method=method)
         print(
-            f"{method:8} {hllm.latent.tree(train, method=method).log_prob(test).sum():,.0f} (paper {published:,})"
+            f"{method:8} {model.log_prob(test).sum():,.0f} (paper {published:,}), {len(model.hidden)} hidden"
         )
     for method in ("clrg", "clnj"):
         model, seconds = timed(hllm.latent.loopy_graph, train, method=method)

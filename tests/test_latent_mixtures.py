@@ -10,7 +10,8 @@ from scipy.special import gammaln, logsumexp
 
 import jaxhllm as hllm
 from jaxhllm.graphs.trees import best_edges
-from jaxhllm.latent.discrete import read_rows
+from jaxhllm.latent.discrete import DiscreteRows, read_rows
+from jaxhllm.latent.em import Settings
 from jaxhllm.latent.spectral import spectral_tables
 
 
@@ -42,6 +43,17 @@ def test_the_score_never_exceeds_the_evidence(components):
         exact = logsumexp(evidence(completed, (2, 2, 2, 2, components), [(4,), *((4, i) for i in range(4))]))
         score = dict(hllm.latent.classes(table, components=components).report.details)["cheeseman_stutz"]
         assert score == pytest.approx(exact) if components == 1 else score < exact
+
+
+def test_the_score_of_a_latent_tree_never_exceeds_its_evidence():
+    shape = planted.topology(4, planted.double_star(4), np.full(5, 0.3))
+    labels = np.array(list(itertools.product(range(2), repeat=12))).reshape(-1, 6, 2)
+    for seed in range(10):
+        rows = planted.discrete_rows(shape, 6, np.random.default_rng(seed))
+        settings = Settings(restarts=2, seed=seed, tolerance=1e-7, max_steps=500)
+        fit = DiscreteRows(rows, np.ones(6), (2,) * 4, 1.0).fit(shape, settings)
+        completed = np.concatenate([np.broadcast_to(rows, (len(labels), 6, 4)), labels], axis=2)
+        assert fit.score.cheeseman_stutz < logsumexp(evidence(completed, (2,) * 6, fit.network.scopes))
 
 
 def test_the_score_is_the_evidence_of_the_expected_counts_plus_the_entropy():

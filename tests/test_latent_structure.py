@@ -11,6 +11,9 @@ from scipy.spatial.distance import squareform
 
 import jaxhllm as hllm
 from jaxhllm.latent import from_delays, from_distances
+from jaxhllm.latent.information import Distances
+from jaxhllm.latent.refining import refine
+from jaxhllm.latent.skeleton import Skeleton
 
 METHODS = ["nj", "rg", "clnj", "clrg"]
 QUARTET = pd.DataFrame([[0, 3, 7, 8], [3, 0, 8, 9], [7, 8, 0, 5], [8, 9, 5, 0.0]], list("abcd"), list("abcd"))
@@ -67,6 +70,19 @@ def test_rounding_makes_no_hidden_nodes(learner):
     for matrix in (exact.round(2), exact.round(6), exact.astype("float32"), exact.map("{:.4g}".format)):
         found = from_delays(matrix) if learner == "delays" else from_distances(matrix, method=learner)
         assert planted.same(found, truth, tolerance=0.05)
+
+
+def test_misplaced_leaves_and_wrong_lengths_are_mended():
+    pairs = planted.hidden_chain(8)
+    truth = planted.topology(8, pairs, np.linspace(0.3, 0.6, 13))
+    swapped = {1: 2, 2: 1, 4: 5, 5: 4}
+    skeleton = Skeleton(8, [(swapped.get(a, a), b, 0.4) for a, b in pairs])
+    between = Distances(truth.distances().to_numpy(), 1e6, np.zeros(8, int))
+    refine(skeleton, between)
+    assert planted.same(skeleton.topology(), truth)
+    # From so far off, the lengths need more steps than one call takes.
+    refine(skeleton, between)
+    assert planted.same(skeleton.topology(), truth, tolerance=1e-3)
 
 
 def test_observations_need_information_distances():

@@ -85,7 +85,9 @@ def _summarise(frame: pd.DataFrame) -> tuple[tuple[Hashable, ...], Square, Squar
     )
     size, delays = len(names), as_numbers(probes.iloc[:, 2:])[:, 0]
     if not 2 <= size <= MAX_PARTICIPANTS:
-        raise ValueError(f"The probes have {size} participants. Pass from 2 to {MAX_PARTICIPANTS}.")
+        raise ValueError(
+            f"The probes that have a delay name {size} participants. Pass from 2 to {MAX_PARTICIPANTS}."
+        )
     sources, targets = (names.get_indexer(pd.Index(probes.iloc[:, end])) for end in (0, 1))
     routes = sources * size + targets
     counts = np.bincount(routes, minlength=size**2)

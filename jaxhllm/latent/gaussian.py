@@ -222,8 +222,8 @@ def as_numbers(frame: pd.DataFrame) -> Numbers:
         values[place] = numbers.to_numpy(float, na_value=np.nan)
         if (others := ~np.isfinite(values[place]) & column.notna().to_numpy()).any():
             raise ValueError(
-                f"Column {name!r} holds {listed(column[others].unique().tolist(), 3)}, but a Gaussian tree needs "
-                "finite numbers. Drop the column, or leave those cells empty."
+                f"Column {name!r} holds {listed(column[others].unique().tolist(), 3)}, but it must hold "
+                "finite numbers. Leave those cells empty, or drop the column."
             )
     return values.T
 

@@ -10,6 +10,7 @@ from jaxhllm.graphs.spanning import minimum_spanning_forest
 from jaxhllm.hierarchical.options import check_number
 from jaxhllm.latent.information import Distances, Square
 from jaxhllm.latent.joining import Edge, Vector, neighbour_joining, recursive_grouping
+from jaxhllm.latent.refining import refine
 from jaxhllm.latent.skeleton import Skeleton, path_lengths
 from jaxhllm.model.topology import Topology
 
@@ -19,9 +20,6 @@ Method = Literal["clnj", "clrg", "nj", "rg"]
 _LONG_ENOUGH, _ERRORS = -log(0.9), 5.0
 # Among exact distances, this share of the longest is rounding error.
 _ROUNDING = 1e-9
-# Refitting the lengths costs the cube of their number.
-_REFITS, _MOST_REFITTED = 3, 5000
-_DAMPING, _LEAST_NOISE = 1e-6, 0.1
 _RADIUS_QUANTILES, _RADIUS_MULTIPLES = (0.7, 0.85, 0.95), (1.05, 1.25, 1.6, 2.2, 3)
 
 
@@ -39,7 +37,7 @@ def learn(
             matrix = distances.matrix[np.ix_(nodes, nodes)]
             skeleton.replace(nodes.tolist(), _join(method, matrix, distances, np.ones(len(nodes))))
     if distances.observations is not None:
-        _refit_lengths(skeleton, distances)
+        refine(skeleton, distances)
     skeleton.contract(_limits(skeleton, distances, shortest))
     return skeleton
 
@@ -101,37 +99,6 @@ def _join(method: Method, matrix: Square, distances: Distances, loadings: Vector
     if method.endswith("nj"):
         return neighbour_joining(matrix)
     return recursive_grouping(matrix, distances.observations, loadings)
-
-
-def _refit_lengths(skeleton: Skeleton, distances: Distances) -> None:
-    """Gauss-Newton steps towards all correlations at once. Grouping measures an edge by only a few of them."""
-    tree = skeleton.topology()
-    if tree.cycles or not tree.hidden or len(tree.pairs) > _MOST_REFITTED:
-        return
-    parents = tree.walk[0]
-    children = [node for node, parent in parents.items() if parent >= 0]
-    # Whether each node lies below each edge.
-    below = np.zeros((len(parents), len(children)))
-    for edge, child in enumerate(children):
-        below[child] = below[parents[child]]
-        below[child, edge] = 1
-    nested, below = below[children] > 0, below[: tree.observed]
-    lengths = np.array([tree.neighbours[child][parents[child]] for child in children])
-    for _ in range(_REFITS):
-        common = (below * lengths) @ below.T
-        fitted = np.exp(2 * common - common.diagonal() - common.diagonal()[:, None]) * distances.together
-        weights = distances.shares * fitted / np.maximum(1 - fitted**2, _LEAST_NOISE) ** 2
-        np.fill_diagonal(weights, 0)
-        pulls, outward = weights * (fitted - np.exp(-distances.matrix)), below.T @ (weights * fitted)
-        # A path crosses two edges from below one to below the other, or to above it if that is the higher.
-        curvature = outward @ below
-        crossing = outward.sum(axis=1)[:, None] - curvature
-        curvature = np.where(nested, crossing, np.where(nested.T, crossing.T, curvature))
-        curvature += np.diag(_DAMPING * curvature.diagonal() + 1 / (distances.observations or 1))
-        slopes = np.einsum("ij,ij->j", 1 - below, pulls @ below)
-        lengths = np.maximum(lengths + np.linalg.solve(curvature, slopes).clip(-0.5, 0.5), 0)
-    for child, length in zip(children, lengths.tolist(), strict=True):
-        skeleton.near[child][parents[child]] = skeleton.near[parents[child]][child] = length
 
 
 def _limits(skeleton: Skeleton, distances: Distances, shortest: float | None) -> dict[int, float]:
