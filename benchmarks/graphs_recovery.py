@@ -15,9 +15,9 @@ import jaxhllm as hllm
 from jaxhllm.graphs.neighbours import greedy_edges
 from jaxhllm.graphs.study import Study
 
-COLUMNS, REPEATS = 36, 10
+COLUMNS, REPEATS = 36, 20
 SHAPES = ("chain", "grid", "star")
-ROWS = (125, 250, 500, 1000, 5000)
+ROWS = (125, 250, 500, 1000, 2000, 5000)
 # The lasso of the paper has lam = c sqrt(log(columns) / rows), with c tuned. Here the best c is picked afterwards.
 CONSTANTS = np.geomspace(4, 0.5, 10)
 
