@@ -1,5 +1,6 @@
 """Small array helpers that several layers share."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ NOWHERE = np.iinfo(np.int32).max
 
 # Float32 products would otherwise be rounded to TF32 on GPUs and to bfloat16 on TPUs.
 PRECISION = jax.lax.Precision.HIGHEST
+
+_CHUNK_CELLS = 2**22
 
 
 def namespace(*arrays: object) -> Any:
@@ -51,6 +54,12 @@ def safe_sqrt(squares: AnyArray) -> Any:
 def dot(left: AnyArray, right: AnyArray) -> Array:
     """The matrix product at the full precision of its inputs."""
     return jnp.matmul(left, right, precision=PRECISION)
+
+
+def chunks(count: int, width: int) -> Iterator[slice]:
+    """Slices of `count` rows of this width, each of a few million cells."""
+    step = max(1, _CHUNK_CELLS // max(width, 1))
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def pad(values: np.ndarray, length: int, fill: float = 0) -> np.ndarray:

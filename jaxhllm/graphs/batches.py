@@ -1,18 +1,10 @@
-"""Large jobs in parts of bounded size."""
+"""Any number of lanes through a kernel that is compiled for a fixed number."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-
-_CHUNK_CELLS = 2**22
-
-
-def chunks(count: int, width: int) -> Iterator[slice]:
-    """Slices of `count` rows of this width, each of a few million cells."""
-    step = max(1, _CHUNK_CELLS // max(width, 1))
-    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def in_batches(kernel: Callable[..., Any], length: int, *arrays: np.ndarray) -> Any:

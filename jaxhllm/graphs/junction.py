@@ -9,11 +9,10 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm.arrays import starts
+from jaxhllm.arrays import chunks, starts
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import pack_tables
 from jaxhllm.factors.terms import Term
-from jaxhllm.graphs.batches import chunks
 from jaxhllm.inference.elimination import Table, eliminate
 from jaxhllm.inference.graph import FactorGraph, as_bits, from_bits
 from jaxhllm.inference.planning import Plan, plan

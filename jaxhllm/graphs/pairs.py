@@ -8,9 +8,8 @@ from itertools import combinations_with_replacement
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm.arrays import ragged, starts
+from jaxhllm.arrays import chunks, ragged, starts
 from jaxhllm.data.variables import MISSING
-from jaxhllm.graphs.batches import chunks
 
 # The tables of all pairs then take two gigabytes.
 MAX_TOTAL_LEVELS = 16_000

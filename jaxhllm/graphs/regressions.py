@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxhllm.arrays import pad, starts
+from jaxhllm.arrays import chunks, pad, starts
 from jaxhllm.graphs import logistic
-from jaxhllm.graphs.batches import chunks, in_batches
+from jaxhllm.graphs.batches import in_batches
 from jaxhllm.graphs.logistic import ROW_BLOCK, Predictors, Responses
 from jaxhllm.graphs.pairs import x_log_x
 from jaxhllm.graphs.study import Cases

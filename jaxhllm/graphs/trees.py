@@ -5,11 +5,11 @@ from math import log
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxhllm.arrays import chunks
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import Factors, ImpossibleCells, pack_tables
-from jaxhllm.graphs.batches import chunks
 from jaxhllm.graphs.junction import beliefs
 from jaxhllm.graphs.pairs import PairTables, pair_tables
 from jaxhllm.graphs.spanning import maximum_spanning_forest, rooted

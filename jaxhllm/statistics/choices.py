@@ -4,7 +4,7 @@ The exact likelihood is one choice among all states. The pseudo-likelihood has, 
 a choice among that column's levels. SciPy is imported where it is used.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import prod
@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxhllm.arrays import chunks
 from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.terms import Term
 from jaxhllm.model.effects import Coding
@@ -23,7 +24,6 @@ MAX_PARAMETERS = 4096
 _MAX_ENTRIES, _MAX_PRODUCTS = 2**25, 2**36
 # A product in a sparse matrix costs about this many in a dense one.
 _SPARSE_COST = 100
-_CHUNK = 2**21
 
 # A sparse array of SciPy, with a row for each option and a column for each parameter.
 Features = Any
@@ -252,8 +252,3 @@ def features(coding: Coding, terms: list[Term], codes: list[np.ndarray], shape: 
         lengths.append(np.count_nonzero(numbers >= 0, axis=1))
     starts = np.concatenate([[0], *lengths]).cumsum().astype(np.int32)
     return csr_array((np.ones(starts[-1]), np.concatenate(columns), starts), (prod(shape), len(own)))
-
-
-def chunks(rows: int, width: int) -> Iterator[slice]:
-    step = max(_CHUNK // max(width, 1), 1)
-    return (slice(start, start + step) for start in range(0, rows, step))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxhllm.arrays import chunks
 from jaxhllm.data.table import CountsLike, TableLike, read_table
 from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.factors.tensors import potentials, unpack_tables
@@ -14,7 +15,7 @@ from jaxhllm.hierarchical.constraints import find_columns
 from jaxhllm.messages import approximately
 from jaxhllm.model.effects import Coding, seen_levels
 from jaxhllm.model.model import Model
-from jaxhllm.statistics.choices import Choices, chunks, determined, features, features_fit, information
+from jaxhllm.statistics.choices import Choices, determined, features, features_fit, information
 from jaxhllm.statistics.sample import all_states, energies, state_numbers
 
 MAX_CELLS = 2**20
