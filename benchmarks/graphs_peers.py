@@ -1,9 +1,13 @@
 """adelie's node-wise paths, for graphs_speed.py: python graphs_peers.py FOLDER PROCESSES"""
 
 import multiprocessing
+import os
 import sys
 import time
 from pathlib import Path
+
+# Otherwise adelie pins this process, and so all that it forks, to one core.
+os.environ["OMP_PROC_BIND"] = "FALSE"
 
 import adelie
 import numpy as np

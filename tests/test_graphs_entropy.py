@@ -1,5 +1,6 @@
 """Maximum entropy, its local forms and feature induction, against enumeration and cvxpy."""
 
+import warnings
 from itertools import combinations, product
 
 import cvxpy as cp
@@ -102,7 +103,7 @@ def test_an_empty_cell_is_impossible(method):
 def test_a_long_chain_is_exact_and_a_dense_graph_is_refused():
     chain = hllm.graphs.maximum_entropy(moments={(i, i + 1): 0.6 for i in range(59)}, levels=[-1, 1])
     assert hllm.graphs.adjacency(chain).loc[30, 31] == pytest.approx(4 * np.arctanh(0.6))
-    with pytest.raises(ValueError, match="method='bethe'"):
+    with pytest.raises(ValueError, match="method='bethe' if"):
         hllm.graphs.maximum_entropy(moments=dict.fromkeys(combinations(range(40), 2), 0.1), levels=[-1, 1])
 
 
@@ -126,6 +127,8 @@ def test_contradictions_are_named():
     with pytest.raises(ValueError, match=r"\('a', 'b'\) and .*\('b', 'c'\) give \{'b': \d\}.*above 0.025"):
         hllm.graphs.maximum_entropy(overlap)
     assert hllm.graphs.maximum_entropy(overlap, slack=0.026).report.converged
+    with pytest.raises(ValueError, match=r"\('b', 'c'\) and .*\('b', 'd'\).*above 0.075"):
+        hllm.graphs.maximum_entropy(overlap | {("b", "d"): [[2, 1], [3, 4]]})
 
 
 @pytest.mark.parametrize(
@@ -146,6 +149,7 @@ def test_bad_targets_name_their_cause(options, cause):
         hllm.graphs.maximum_entropy(**options)
 
 
+@pytest.mark.filterwarnings("ignore:.*approximation is poor")
 def test_on_a_junction_tree_bethe_is_exact_and_pieces_count_their_overlap_twice(counts):
     tables = hllm.graphs.marginals(STATES, CHAIN, counts=counts)
     first, second, overlap = (marks(term).T @ marks(term) @ counts / counts.sum() for term in [*CHAIN, "bc"])
@@ -155,6 +159,7 @@ def test_on_a_junction_tree_bethe_is_exact_and_pieces_count_their_overlap_twice(
         np.testing.assert_allclose(np.exp(model.log_prob(STATES)), expected, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*approximation is poor")
 def test_local_forms_of_moments_match_cvxpy_and_the_exact_fit():
     options = {"moments": {("a", "b"): 0.5, ("b", "c"): -0.3, ("b",): 0.4, ("c",): 0.2}, "levels": [-1, 1]}
     left, right, spin = cp.Variable((2, 2)), cp.Variable((2, 2)), np.array([-1, 1])
@@ -166,6 +171,20 @@ def test_local_forms_of_moments_match_cvxpy_and_the_exact_fit():
         assert found == pytest.approx(cp.Problem(total, limits + extra).solve(solver="CLARABEL"), abs=1e-6)
     bethe, exact = (hllm.graphs.maximum_entropy(**options, method=method) for method in ("bethe", "exact"))
     np.testing.assert_allclose(bethe.log_prob(SPINS), exact.log_prob(SPINS), atol=1e-5)
+
+
+def test_a_local_form_says_when_its_model_is_far_off():
+    def fit(agreement, method):
+        table = [[9 * agreement, 1], [1, agreement]]
+        return hllm.graphs.maximum_entropy(dict.fromkeys(combinations(range(8), 2), table), method=method)
+
+    with pytest.warns(UserWarning, match=r"'bethe' approximation is poor.*marginal of \(\d, \d\)"):
+        assert abs(fit(2, "bethe").marginal(0)[1] - 3 / 22) > 0.1
+    assert fit(2, "exact").marginal(0)[1] == pytest.approx(3 / 22)
+    with warnings.catch_warnings(action="error"):
+        assert fit(0.35, "bethe").marginal(0)[1] == pytest.approx(1.35 / 5.5, abs=0.01)
+    with pytest.raises(ValueError, match="contradict"):
+        hllm.graphs.maximum_entropy(dict.fromkeys(combinations("abc", 2), 1 - np.eye(2)), method="bethe")
 
 
 def test_each_order_explains_the_fall_of_the_entropy(counts):
@@ -201,6 +220,12 @@ def test_grafting_reaches_the_lasso_over_all_pairs(counts, score):
     assert model.report.objective == pytest.approx(
         cp.Problem(cp.Minimize(objective)).solve("CLARABEL"), abs=1e-6
     )
+
+
+def test_induction_takes_an_edge_that_pays_only_with_its_main_effects():
+    counts, price = np.array([70, 30, 30, 70]), np.log(200) / 2 + np.log(16)
+    assert 200 * gains(np.array(0.35), np.array(0.25), 0) < price < 200 * entropy(counts, np.ones(4))
+    assert hllm.graphs.induction(list(product(range(2), repeat=2)), counts=counts).terms == [(0, 1)]
 
 
 def test_induction_finds_a_triple_and_keeps_to_its_cells():

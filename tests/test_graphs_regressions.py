@@ -4,6 +4,7 @@ from itertools import combinations, product
 
 import cvxpy as cp
 import jax.numpy as jnp
+import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,6 +74,19 @@ def test_defaults_recover_the_ring_with_its_signs(learner, counts, tmp_path):
     assert f"by {learner} (" in repr(model)
 
 
+def test_greedy_recovers_a_grid_from_5000_rows():
+    rng, edges = (
+        np.random.default_rng(0),
+        sorted(nx.convert_node_labels_to_integers(nx.grid_2d_graph(6, 6)).edges),
+    )
+    couplings, spins = np.zeros((36, 36)), rng.choice([-1.0, 1.0], (36, 5000))
+    couplings[tuple(np.transpose(edges))] = rng.choice([-0.5, 0.5], len(edges))
+    for _, column in product(range(60), range(36)):
+        field = (couplings + couplings.T)[column] @ spins
+        spins[column] = np.sign(2 * field - rng.logistic(size=5000))
+    assert hllm.graphs.greedy(spins.T).terms == edges
+
+
 def test_fitted_edges_are_near_the_maximum_of_the_likelihood(counts):
     model, best = hllm.graphs.greedy(STATES, counts=counts), hllm.fit_terms(STATES, RING, counts=counts)
     np.testing.assert_allclose(model.log_prob(STATES), best.log_prob(STATES), atol=0.01)
@@ -140,7 +154,7 @@ def test_camel_gives_greedy_edges_their_own_odds_ratios(counts):
 
 
 def test_a_path_starts_where_the_first_neighbour_enters(counts):
-    path = hllm.graphs.nodewise_path(STATES, counts=counts, steps=2, smallest=0.95)
+    path = hllm.graphs.nodewise_path(STATES, counts=counts, n_lams=2, lam_ratio=0.95)
     assert not path.norms[0].any()
     assert path.norms[1].any(axis=1).all()
 
@@ -207,6 +221,16 @@ def test_conditional_information_matches_tests_of_each_stratum(size):
     for factor in (0.999, 1.001):
         tests = TableTests(cases, Criterion("information", 0.05, factor * least / 8000, cases.together))
         assert tests.separated(0, np.array([2]), size, pool).tolist() == [factor > 1]
+
+
+@pytest.mark.parametrize("test", ["information", "variation", "covariance"])
+@pytest.mark.parametrize("among", ["all", "neighbours"])
+def test_an_edge_stays_when_no_separator_can_be_tried(test, among):
+    rows = np.array([[a, a, b, c] for a in range(3) for b in range(3) for c in range(3)] * 2)
+    cases, named = cases_of(rows)
+    criterion = Criterion(test, 0.01, None, cases.together)
+    tests = MomentTests.of(cases, criterion) if test == "covariance" else TableTests(cases, criterion)
+    assert named(inseparable(tests, 2, among)[0]) == [(0, 1)]
 
 
 @pytest.mark.parametrize("learner", ["chow_liu", "nodewise", "induction", "camel", "piecewise"])

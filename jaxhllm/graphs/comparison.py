@@ -21,6 +21,7 @@ from jaxhllm.model.answers import decode
 from jaxhllm.model.model import Model
 from jaxhllm.progress import Progress
 from jaxhllm.selection.fit import fit
+from jaxhllm.selection.splits import Folds
 
 # It takes a table, and `counts` and `missing` as keywords.
 Learner = Callable[..., Model]
@@ -43,6 +44,7 @@ class Comparison:
 
     @property
     def best(self) -> str:
+        """The label of the learner with the highest score."""
         return self.scores.index[0]
 
     def __repr__(self) -> str:
@@ -77,8 +79,7 @@ def compare(
     chosen = _find_learners(learners, seed)
     study = Study.read(table, counts, missing, loss="pseudo", seed=seed)
     if validation is None:
-        splits = _split(study, folds)[: folds if cross_validate else 1]
-        scored = study.observations * len(splits) / folds
+        splits, scored = _split(study, folds, "cv" if cross_validate else "holdout")
     elif cross_validate:
         raise ValueError(
             "validation and cross_validate are two ways to hold rows out. Pass only one of them."
@@ -132,19 +133,18 @@ def _find_learners(learners: Iterable[str] | Mapping[str, Learner], seed: int) -
     )
 
 
-def _split(study: Study, folds: int) -> list[tuple[Part, Part]]:
-    """Observations are dealt out, so a table of counts is split as its rows would be."""
+def _split(study: Study, folds: int, select: str) -> tuple[list[tuple[Part, Part]], float]:
+    """The splits that `fit` would make, and the number of observations that they score."""
     design, units = study.design, study.units
     if units.total < folds:
         raise ValueError(f"{units.total} row(s) cannot be split into {folds} folds. Pass a validation table.")
     codes = np.zeros((len(design.rows.counts), len(design.variables)), np.int16)
     codes[:, design.columns] = np.asarray(design.rows.codes).T
-    parts = units.folds(folds, np.random.default_rng(design.options.seed))
-    rests = (np.sum(parts[:fold] + parts[fold + 1 :], axis=0) for fold in range(folds))
-    return [
-        ((codes[rest > 0], rest[rest > 0]), (codes[part > 0], part[part > 0]))
-        for rest, part in zip(rests, parts, strict=True)
-    ]
+    split = Folds.split(design, units, folds, select)
+    trains, tests = (
+        [(codes[own > 0], own[own > 0]) for own in side] for side in (split.counts[1:], split.tests)
+    )
+    return list(zip(trains, tests, strict=True)), split.scored
 
 
 def _read_validation(validation: TableLike, counts: CountsLike, study: Study) -> Part:

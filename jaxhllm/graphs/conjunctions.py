@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import log, prod, sqrt
+from math import log, sqrt
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import Float
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.special import rel_entr
 
-from jaxhllm.arrays import ragged, starts
+from jaxhllm.arrays import chunks, ragged, starts
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import pack_tables
@@ -37,6 +37,8 @@ _NEARLY = 0.2
 _LOOSENESS, _TOLERANCE = 0.05, 1e-6
 # After this many features for which no order of elimination was found, only the present order is tried.
 _MOST_REFUSALS = 20
+# A probability that is rounding error.
+_NOTHING = 1e-14
 
 
 def induction(
@@ -53,9 +55,10 @@ def induction(
 ) -> Model:
     """Grow features such as "a is 1 and b is 2", one condition at a time, under the exact likelihood.
 
-    Weights have a lasso of `lam`. Candidates enter in the order of their `score`, while their gain is over
-    `threshold`. By default that is their price under the extended BIC, and lam is half an observation; with
-    a `lam` it is zero. A feature is passed over if inference would then need more than `max_cells` cells.
+    Weights have a lasso of `lam`. Candidates enter in the order of their `score`, if they gain over `threshold`
+    together with their two parts. By default that is their price under the extended BIC, and lam is half an
+    observation; with a `lam` it is zero. A feature is passed over if inference would then need more than
+    `max_cells` cells.
 
     >>> induction([[a, a, b] for a in (0, 1) for b in (0, 1)] * 20).terms
     [(0, 1)]
@@ -89,6 +92,24 @@ def gains(wanted: np.ndarray, expected: np.ndarray, lam: float) -> Float[np.ndar
     return rel_entr(reached, expected) + rel_entr(1 - reached, 1 - expected)
 
 
+def joint_gains(
+    reached: np.ndarray, expected: np.ndarray, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    """What a conjunction of two features with these means gains if their own weights move too, to keep them.
+
+    With those frozen, a dependence shows only a third of its worth, and would seldom pay its price.
+
+    >>> joint_gains(np.array([0.5]), np.array([0.25]), np.array([0.5]), np.array([0.5])).round(4).tolist()
+    [0.6931]
+    """
+
+    def table(both: np.ndarray) -> np.ndarray:
+        both = np.clip(both, np.maximum(first + second - 1, 0), np.minimum(first, second))
+        return np.maximum([both, first - both, second - both, 1 - first - second + both], _NOTHING)
+
+    return rel_entr(table(reached), table(expected)).sum(axis=0)
+
+
 class _Grower:
     def __init__(
         self,
@@ -106,7 +127,7 @@ class _Grower:
         self.junction, self.steps = Junction(self.sizes, range(len(self.sizes)), []), 0
         self.imputer = Imputer(design) if design.imputes else None
         self._see(study.cases(self.imputer.first_rows(design.rows) if self.imputer else design.rows))
-        self.weights = {(level,): log(share) for level, share in enumerate(self._means(()))}
+        self.weights = {(level,): log(share) for level, share in enumerate(*self._means([()]))}
 
         redraws, tolerance = self.imputer.rounds if self.imputer else 0, _TOLERANCE
         while True:
@@ -151,23 +172,28 @@ class _Grower:
         self.cases, self._known_means = cases, {}
         self.indicators = cases.codes[self.owners] == self.codes[:, None].astype(np.int16)
 
-    def _means(self, feature: Feature) -> Float[np.ndarray, " levels"]:
-        """The share of the rows that have the feature and each level.
+    def _means(self, features: list[Feature]) -> list[Float[np.ndarray, " levels"]]:
+        """For each feature, the share of the rows that have it and each level.
 
         If a level has no rows, a pseudo-count is spread over all states, so that its weight stays finite.
         """
-        if feature not in self._known_means:
-            design, sizes = self.study.design, np.array(self.sizes)
-            rows = np.flatnonzero(self.indicators[list(feature)].all(axis=0))
-            means = np.einsum("lr,r->l", self.indicators.take(rows, axis=1), self.cases.shares[rows])
-            mixed = (
-                0.0
-                if design.rows.pseudo_count is None
-                else 1 / (1 + design.observations / design.pseudo_count)
+        design, sizes, shares = self.study.design, np.array(self.sizes), self.cases.shares
+        unseen = 0.0 if design.rows.pseudo_count is None else design.pseudo_count
+        mixed = unseen / (unseen + design.observations)
+        if new := sorted(set(features).difference(self._known_means)):
+            means = np.zeros((len(new), len(self.owners)))
+            for rows in chunks(len(shares), max(means.shape)):
+                own = self.indicators[:, rows]
+                means += (np.array([own[list(each)].all(axis=0) for each in new]) * shares[rows]) @ own.T
+            cells = np.outer(
+                [sizes[list(self._scope(each))].prod(dtype=float) for each in new], sizes[self.owners]
             )
-            uniform = 1 / sizes[self.owners] / prod(sizes[list(self._scope(feature))].tolist())
-            self._known_means[feature] = (1 - mixed) * means + mixed * uniform
-        return self._known_means[feature]
+            self._known_means |= zip(new, (1 - mixed) * means + mixed / cells, strict=True)
+        return [self._known_means[feature] for feature in features]
+
+    def _targets(self, features: list[Feature]) -> Float[np.ndarray, " features"]:
+        means = self._means([feature[:-1] for feature in features])
+        return np.array([own[feature[-1]] for own, feature in zip(means, features, strict=True)])
 
     def _scope(self, feature: Feature) -> Term:
         return tuple(self.owners[list(feature)].tolist())
@@ -181,9 +207,8 @@ class _Grower:
             for feature, scope in zip(features, map(self._scope, features), strict=True)
         ]
         matrix = indicators(map(self.junction.home, scopes), self.junction.cells)[rows]
-        targets = np.array([self._means(feature[:-1])[feature[-1]] for feature in features])
         slacks = self.lam * np.array([len(feature) > 1 for feature in features])
-        dual = Dual(self.junction.normalise, matrix, targets, slacks)
+        dual = Dual(self.junction.normalise, matrix, self._targets(features), slacks)
         self.fit: DualFit = dual.solve(np.array(list(self.weights.values())), tolerance)
         self.energies, self.steps = matrix.T @ self.fit.weights, self.steps + self.fit.steps
         pairs = zip(features, self.fit.weights.tolist(), strict=True)
@@ -203,8 +228,7 @@ class _Grower:
         if not higher or self.threshold == 0:
             return False
         weights = np.array([self.weights[feature] for feature in higher])
-        means = np.array([self._means(feature[:-1])[feature[-1]] for feature in higher])
-        fitted = means - self.lam * np.sign(weights)
+        fitted = self._targets(higher) - self.lam * np.sign(weights)
         costs = weights * fitted + np.log1p(np.clip(fitted, 0, 1) * np.expm1(-weights))
         prices = self._prices([own[:-1] for own in higher])[
             np.arange(len(higher)), [own[-1] for own in higher]
@@ -231,27 +255,25 @@ class _Grower:
         contexts = [feature for feature in self.weights if len(feature) < self.max_order]
         if not contexts:
             return
-        held = np.full((len(contexts), len(self.sizes)), MISSING, np.int16)
-        for row, feature in zip(held, contexts, strict=True):
-            row[list(self._scope(feature))] = self.codes[list(feature)]
-        wanted, expected = (
-            np.array(list(map(self._means, contexts))),
-            self.junction.jointly(self.energies, held),
+        # The last row holds nothing, and so gives the mean of each level.
+        held = np.full((len(contexts) + 1, len(self.sizes)), MISSING, np.int16)
+        for row, feature in enumerate(contexts):
+            held[row, list(self._scope(feature))] = self.codes[list(feature)]
+        wanted, joint = np.array(self._means(contexts)), self.junction.jointly(self.energies, held)
+        pulled = np.abs(wanted - joint[:-1]) > self.lam + 2 * _TOLERANCE
+        rows, levels = np.nonzero(pulled & (held[:-1] == MISSING)[:, self.owners])
+        wanted, expected = wanted[rows, levels], joint[rows, levels]
+        reached, context_means = (
+            np.clip(expected, wanted - self.lam, wanted + self.lam),
+            joint[:, : self.sizes[0]].sum(axis=1),
         )
-        found, pulls = gains(wanted, expected, self.lam), np.abs(wanted - expected)
-        prices = self._prices(contexts)
-        rows, levels = np.nonzero(
-            (found > prices) & (pulls > self.lam + 2 * _TOLERANCE) & (held == MISSING)[:, self.owners]
-        )
-        scores = (found if self.score == "gain" else pulls)[rows, levels]
+        alone = gains(wanted, expected, self.lam)
+        worth = np.maximum(alone, joint_gains(reached, expected, context_means[rows], joint[-1, levels]))
+        paying = np.flatnonzero(worth > self._prices(contexts)[rows, levels])
+        scores = alone.round(9) if self.score == "gain" else np.abs(wanted - expected).round(5)
         # The cells of a binary pair are tied in the gradient. The rarest overlaps least with other features.
-        for best in np.lexsort(
-            (wanted[rows, levels].round(12), -scores.round(9 if self.score == "gain" else 5))
-        ):
-            yield (
-                tuple(sorted((*contexts[rows[best]], int(levels[best])))),
-                float(found[rows[best], levels[best]]),
-            )
+        for best in paying[np.lexsort((wanted[paying].round(12), -scores[paying]))]:
+            yield tuple(sorted((*contexts[rows[best]], int(levels[best])))), float(worth[best])
 
     def _make_room(self, scope: Term) -> bool:
         wider = self.junction.with_scope(scope)

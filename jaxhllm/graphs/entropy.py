@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import block_diag, csr_array, eye_array, vstack
 
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
-from jaxhllm.data.variables import Variables
+from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.tensors import Factors, pack_tables
 from jaxhllm.factors.terms import Term, closure
 from jaxhllm.graphs.clusters import Clusters
@@ -29,6 +29,9 @@ from jaxhllm.graphs.targets import (
 )
 from jaxhllm.hierarchical.constraints import as_factors
 from jaxhllm.hierarchical.options import check_choice, check_number
+from jaxhllm.inference import exact
+from jaxhllm.inference.engine import Engine
+from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.messages import warn
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import ConvergenceWarning, Report
@@ -43,6 +46,8 @@ _TOLERANCE = 1e-9
 _IMPOSSIBLE = -1e-6
 _MOST_BETHE_ROUNDS, _BETHE_SETTLED = 500, 1e-7
 _MOST_NAMED = 12
+# This many draws tell a share to about 0.02, so a miss of 0.1 is no accident.
+_DRAWS, _SWEEPS, _FAR = 1000, 50, 0.1
 
 
 def maximum_entropy(
@@ -57,7 +62,7 @@ def maximum_entropy(
 
     A marginal is a Series or cross-tabulation of counts or shares, whose axes name its columns. A moment is
     the mean of a product of columns with numeric `levels`, such as `{("a",): 0.1, ("a", "b"): 0.3}`.
-    The other methods never form the joint distribution, so they take any number of columns.
+    The methods "piecewise", "camel" and "bethe" take any graph, but are approximate, and warn if far off.
 
     >>> die = maximum_entropy(moments={"face": 4.5}, levels=range(1, 7))
     >>> die.marginal("face").round(3).tolist()
@@ -80,6 +85,9 @@ def piecewise(
 ) -> Model:
     """Fit each term to its own counts, as if there were no other. The default terms are those of `greedy`.
 
+    `terms` is a list of tuples of names, or an order. A column in several terms is counted in each, so the
+    model is too sure of its commonest level.
+
     >>> piecewise([[0, 0], [0, 1], [1, 1]], [(0, 1)]).terms
     [(0, 1)]
     """
@@ -96,6 +104,8 @@ def camel(
     seed: int = 0,
 ) -> Model:
     """`piecewise`, with terms that agree where they overlap, and with `bethe` count their overlap once.
+
+    The Bethe form is exact if the terms form a junction tree. Short, strong cycles spoil it, and it then warns.
 
     >>> model = camel([[0, 0, 1], [0, 1, 1], [1, 1, 0]] * 1000, [(0, 1), (1, 2)])
     >>> model.marginal(1).round(3).tolist()
@@ -123,9 +133,8 @@ def _from_rows(study: Study, terms: Terms, method: Method) -> Model:
     targets = []
     for scope in dict.fromkeys(scopes + alone):
         counts = count_cells(codes, cases.shares * cases.observations, scope, variables.sizes)
-        targets.append(
-            Target(repr(variables.named(scope)), scope, (counts + 1 / len(counts)) / (counts.sum() + 1))
-        )
+        name = f"the marginal of {variables.named(scope)!r}"
+        targets.append(Target(name, scope, (counts + 1 / len(counts)) / (counts.sum() + 1)))
     model = _fit(variables, targets, 0.0, method)
     kept = ("details", "objective", "converged", "optimality", "steps", "loss")
     fields = {name: getattr(model.report, name) for name in kept}
@@ -162,7 +171,32 @@ def _fit(variables: Variables, targets: list[Target], slack: float, method: Meth
         loss=method,
         observations=0.0,
     )
-    return Model(variables, problem.factors(found), report)
+    model = Model(variables, problem.factors(found), report)
+    if method != "exact":
+        _warn_if_far(model, targets, slack, method)
+    return model
+
+
+def _warn_if_far(model: Model, targets: list[Target], slack: float, method: Method) -> None:
+    """Local tables can meet every target while the joint distribution is far from them, so draw from that."""
+    sizes = model.variables.sizes
+    graph, blank = FactorGraph.of(model.factors, sizes), np.full((1, len(sizes)), MISSING)
+    if exact.log_weights(graph, blank)[0][0] == -np.inf:
+        raise ValueError(_contradiction(sizes, targets, 0.0, "exact"))
+    codes = Engine(graph, sweeps=_SWEEPS).draws(blank, _DRAWS).values.T
+
+    def miss(target: Target) -> float:
+        shares = count_cells(codes, np.full(_DRAWS, 1 / _DRAWS), target.scope, sizes)
+        if target.values is None:
+            return np.abs(shares - target.means).max() - slack
+        return (abs(target.values @ shares - target.means[0]) - slack) / (np.ptp(target.values) or 1)
+
+    if miss(worst := max(targets, key=miss)) > _FAR:
+        warn(
+            f"The {method!r} approximation is poor here: the model misses {worst.name} by about "
+            f"{miss(worst):.0%} of its range. Use method='exact', or fit_terms if you have rows.",
+            UserWarning,
+        )
 
 
 def _contradiction(sizes: Sequence[int], targets: list[Target], slack: float, method: Method) -> str:
@@ -187,7 +221,7 @@ def _junction(sizes: Sequence[int], scopes: list[Term]) -> Junction:
     if junction is None or sum(map(junction.cells_around, scopes)) > MAX_EXACT_WORK:
         raise ValueError(
             f"These {len(sizes)} columns are too densely linked for an exact fit, whose limit is about that of "
-            "all pairs of twenty binary columns. Use method='bethe', or fewer marginals."
+            "all pairs of twenty binary columns. Use fewer marginals, or method='bethe' if the dependences are weak."
         )
     return junction
 

@@ -37,14 +37,21 @@ class GaussianGraph:
     """A normal distribution whose covariance is `inverse(precision) - residual`. Both matrices are sparse."""
 
     mean: pd.Series
+    """Of each column. It is zero if only a covariance matrix was given."""
     precision: pd.DataFrame
+    """The Markov part, in the units of the data."""
     residual: pd.DataFrame
+    """The independence part. It is zero except from `decompose_covariance`."""
     converged: bool
+    """Whether the precision reached its tolerance."""
     lam: float = 0.0
+    """The lasso on the precision."""
     bound: float = inf
+    """The largest size that was allowed for its entries off the diagonal."""
 
     @property
     def covariance(self) -> pd.DataFrame:
+        """Of the two parts together."""
         return -self.residual + np.linalg.inv(self.precision)
 
     @property

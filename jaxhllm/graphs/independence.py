@@ -99,6 +99,8 @@ class TableTests:
         """All but two columns of a separator are listed. The last two are the sides of a matrix product."""
         sizes, seen, most = self.cases.sizes, self.cases.degrees + 1, self._most_strata(a, b)
         candidates = np.flatnonzero(pool & (seen * 2 ** (size - 1) <= most))
+        if len(candidates) < size:
+            return False
         for listed in combinations(candidates[:-2].tolist(), size - 2):
             last = candidates[candidates > max(listed, default=-1)]
             right, cells = self._levels(last), prod(sizes[[a, b, *listed]].tolist())

@@ -10,28 +10,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm.arrays import chunks, starts
-from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import pack_tables
 from jaxhllm.factors.terms import Term
-from jaxhllm.inference.elimination import Table, eliminate
+from jaxhllm.inference.elimination import Table, eliminate, evidence
 from jaxhllm.inference.graph import FactorGraph, as_bits, from_bits
 from jaxhllm.inference.planning import Plan, plan
 
 Cells = Float[np.ndarray, " cells"]
-
-
-def beliefs(cliques: Sequence[Table]) -> list[Table]:
-    """Each clique's distribution, by walking back through what an elimination with `trace` left."""
-    found: dict[int, Table] = {}
-    for scope, values in reversed(cliques):
-        masses = np.exp(values - np.maximum(values.max(axis=0), np.finfo(float).min))
-        shares = masses / np.maximum(masses.sum(axis=0), np.finfo(float).tiny)
-        if later := scope[1:]:
-            parent = found[later[0]]
-            others = tuple(axis for axis, variable in enumerate(parent.scope) if variable not in later)
-            shares = shares * parent.values.sum(axis=others)
-        found[scope[0]] = Table(scope, shares)
-    return [found[scope[0]] for scope, _ in cliques]
 
 
 def cells_within(inner: Term, outer: Sequence[int], sizes: Sequence[int]) -> Int[np.ndarray, " outer_cells"]:
@@ -87,30 +72,24 @@ class Junction:
     def normalise(self, energies: Cells) -> tuple[float, Cells]:
         """The log-partition function and its gradient, which is the cliques' marginals."""
         eliminated = eliminate(self._tables(energies), self._plan, trace=True)
-        marginals = np.concatenate([values.ravel() for _, values in beliefs(eliminated.cliques)])
+        marginals = np.exp(np.concatenate([values.ravel() for _, values in eliminated.beliefs()]))
         return float(eliminated.result[0]), marginals
 
     def jointly(
         self, energies: Cells, codes: Int[np.ndarray, "rows variables"]
     ) -> Float[np.ndarray, "rows levels"]:
         """The probability of each row's observed cells together with each level of each variable."""
-        tables, parts = self._tables(energies), []
+        tables, graph, parts = self._tables(energies), FactorGraph.of((), tuple(self.sizes)), []
         log_partition = eliminate(tables, self._plan).result
         for part in chunks(len(codes), self.cells):
-            held = []
-            for place, variable in enumerate(self.order):
-                own = codes[part, variable]
-                allowed = (own == MISSING) | (own == np.arange(self.sizes[variable])[:, None])
-                held.append(Table((place,), np.where(allowed, 0.0, -np.inf)))
+            held = evidence(graph, self._plan, codes[part].T)
             eliminated = eliminate([*tables, *held], self._plan, trace=True)
+            scale = np.broadcast_to(eliminated.result - log_partition, len(codes[part]))
             singles = [
-                values.reshape(len(values), -1, values.shape[-1]).sum(axis=1)
-                for _, values in beliefs(eliminated.cliques)
+                np.exp(values + scale).reshape(len(values), -1, len(scale)).sum(axis=1)
+                for _, values in eliminated.beliefs()
             ]
-            parts.append(
-                np.vstack([singles[place] for place in self._places])
-                * np.exp(eliminated.result - log_partition)
-            )
+            parts.append(np.vstack([singles[place] for place in self._places]))
         return np.hstack(parts).T
 
     @property

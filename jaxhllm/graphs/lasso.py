@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import log
 from typing import Any
 
@@ -36,9 +37,13 @@ class NodewisePath:
     """The regressions along their lams. Each table has a row for each step and a column for each response."""
 
     lams: pd.DataFrame
+    """The lam of each fit."""
     objectives: pd.DataFrame
+    """The mean loss plus the penalty."""
     losses: pd.DataFrame
+    """The mean of `-log p(response given the rest)`, in nats."""
     converged: pd.DataFrame
+    """Whether each fit reached its tolerance."""
     norms: Float[np.ndarray, "steps responses predictors"]
     """The size of each standardised coefficient, or of each group of them."""
 
@@ -72,8 +77,9 @@ def nodewise(
     gamma = check_number("gamma", gamma)
     lam = None if lam is None else check_number("lam", lam, positive=True)
     study = Study.read(table, counts, missing, loss=loss, seed=seed)
-    cases = study.completed(lambda cases: _Chosen(cases, gamma, lam).edges(rule))
-    chosen = _Chosen(cases, gamma, lam)
+    choose = lru_cache(maxsize=1)(lambda cases: _Chosen(cases, gamma, lam))
+    cases = study.completed(lambda cases: choose(cases).edges(rule))
+    chosen = choose(cases)
     details = {"rule": rule, **({"gamma": gamma} if lam is None else {"lam": lam})}
     if refit:
         return study.fitted(chosen.edges(rule), "nodewise", **details)
@@ -101,21 +107,21 @@ def nodewise_path(
     counts: CountsLike = None,
     missing: MissingPolicy = "use",
     lams: Sequence[float] | None = None,
-    steps: int = 20,
-    smallest: float = 0.01,
+    n_lams: int = 20,
+    lam_ratio: float = 0.01,
     seed: int = 0,
 ) -> NodewisePath:
-    """Every column's regression at each of `lams`, or at `steps` lams of its own.
+    """Every column's regression at each of `lams`, or at `n_lams` of its own.
 
-    Those fall geometrically, from the one at which its first neighbour enters to `smallest` times that.
+    Those fall geometrically, from the one at which its first neighbour enters to `lam_ratio` times that.
 
     >>> path = nodewise_path([[a, a, b] for a in (0, 1) for b in (0, 1)] * 20, lams=[0.6, 0.4])
     >>> path.neighbours(0, step=0), path.neighbours(0, step=1)
     ([], [1])
     """
-    check_count("steps", steps)
-    if check_number("smallest", smallest, positive=True) > 1:
-        raise ValueError(f"smallest={smallest!r} is a share of the largest lam. Pass a number up to 1.")
+    check_count("n_lams", n_lams)
+    if check_number("lam_ratio", lam_ratio, positive=True) > 1:
+        raise ValueError(f"lam_ratio={lam_ratio!r} is a share of the largest lam. Pass a number up to 1.")
     if lams is not None and (np.ndim(lams) != 1 or not len(lams)):
         raise ValueError(f"lams={lams!r} is not a list of numbers. Pass one such as [0.1, 0.01].")
     given = None if lams is None else np.array([check_number("lam", lam, positive=True) for lam in lams])
@@ -123,7 +129,7 @@ def nodewise_path(
     cases = study.completed(lambda cases: _Chosen(cases, _GAMMA, None).edges("or"))
 
     names, place = study.design.variables.names, study.design.columns
-    shape = (steps if given is None else len(given), len(names))
+    shape = (n_lams if given is None else len(given), len(names))
     (used, losses, penalties), converged = np.zeros((3, *shape)), np.ones(shape, bool)
     norms, order = np.zeros((*shape, len(names))), np.arange(shape[0])
     if given is not None:
@@ -131,7 +137,7 @@ def nodewise_path(
     for batch in Features(cases).batches():
         own = place[batch.columns]
         if given is None:
-            used[:, own] = np.geomspace(1, smallest, steps)[:, None] * _largest_lams(batch)
+            used[:, own] = np.geomspace(1, lam_ratio, n_lams)[:, None] * _largest_lams(batch)
         for step, (_, fits) in zip(order, _follow(batch, used[order][:, own]), strict=True):
             losses[step, own], penalties[step, own] = fits.losses, fits.penalties
             converged[step, own] = fits.converged

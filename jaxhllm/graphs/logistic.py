@@ -47,6 +47,8 @@ class Responses(eqx.Module):
 
 
 class _GroupLasso(eqx.Module):
+    """Disjoint groups have a closed-form proximal map, so each lane is spared the sweeps of `GroupNorm`."""
+
     radii: Float[Array, " features"]
     """The same for all features of a group."""
     groups: Int[AnyArray, " features"] | None

@@ -1,5 +1,6 @@
 """Each column's neighbours by forward-backward selection in its regression on the others."""
 
+from functools import lru_cache
 from math import log
 
 import numpy as np
@@ -44,6 +45,7 @@ def greedy(
     check_search(backward, "max_degree", max_degree)
     threshold = None if threshold is None else check_number("threshold", threshold, positive=True)
 
+    @lru_cache(maxsize=1)
     def learn(cases: Cases) -> set[Term]:
         return greedy_edges(cases, rule=rule, threshold=threshold, backward=backward, max_degree=max_degree)
 

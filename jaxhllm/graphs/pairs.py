@@ -95,7 +95,7 @@ def pair_tables(
 
 
 def x_log_x(values: Float[np.ndarray, " *shape"]) -> Float[np.ndarray, " *shape"]:
-    """`x log x`, which is zero at zero."""
+    """`x log x`, which is zero at zero. SciPy's `xlogy` is not vectorised, and the separator tests wait on this."""
     return values * np.log(np.maximum(values, np.finfo(values.dtype).tiny))
 
 

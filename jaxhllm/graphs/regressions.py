@@ -22,7 +22,7 @@ MAX_FEATURE_CELLS = 2**29
 _BATCH_CELLS = 2**19
 _FEWEST_LOGITS, _MOST_LANES = 32, 128
 # Padding responses by this many logits costs about as much as compiling for their own number of classes.
-_CELLS_PER_COMPILATION = 2**19
+_CELLS_PER_COMPILATION = 2**18
 # Float32 is twice as fast. It pays from this many cells on, and tells losses apart that differ by this much.
 _MANY_CELLS, _FINEST = 2**16, 1e-5
 
@@ -78,7 +78,7 @@ class Features:
         for degree in np.unique(degrees[degrees > 0])[::-1]:
             alike = np.flatnonzero(degrees == degree)
             padding = degrees[groups[-1][0]] - degree + (degree == 1) if groups else np.inf
-            if padding * len(alike) * len(self.cases.shares) * 8 > _CELLS_PER_COMPILATION:
+            if padding * len(alike) * len(self.cases.shares) > _CELLS_PER_COMPILATION:
                 groups.append([])
             groups[-1].extend(alike)
         return [Regressions(self, np.array(columns)) for columns in groups]

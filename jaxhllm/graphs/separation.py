@@ -1,5 +1,6 @@
 """Edges by search for small vertex separators (Anandkumar, Tan, Huang and Willsky, 2012)."""
 
+from functools import lru_cache
 from math import comb
 from typing import Literal, Protocol
 
@@ -56,6 +57,7 @@ def separators(
     check_choice("test", test, TestName)
     check_separation(max_size, alpha, threshold, among)
 
+    @lru_cache(maxsize=1)
     def learn(cases: Cases) -> tuple[set[Term], str]:
         criterion = Criterion(test, alpha / cases.pairs, threshold, cases.together)
         tests = MomentTests.of(cases, criterion) if test == "covariance" else TableTests(cases, criterion)

@@ -125,9 +125,11 @@ class Selected:
     """The result of `forward_backward`."""
 
     params: Float[np.ndarray, " size"]
+    """They are zero in every candidate that was not kept."""
     support: list[int]
     """The candidates that were kept, by their place in the list."""
     loss: float
+    """At `params`."""
     history: list[tuple[str, int]]
     """Each step, as "add" or "drop" and a candidate."""
 

@@ -93,7 +93,10 @@ class Study:
         return Cases(codes, sizes, shares, self.observations, self._together)
 
     def completed(self, learn: Callable[[Cases], set[Term]]) -> Cases:
-        """The rows, with missing cells drawn from a model of the edges that `learn` finds (structural EM)."""
+        """The rows, with missing cells drawn from a model of the edges that `learn` finds (structural EM).
+
+        If the edges settle, these are the very cases that `learn` saw last, so it may remember its answer.
+        """
         if not self.incomplete:
             return self.cases(self.design.rows)
         design = self.design
@@ -101,11 +104,14 @@ class Study:
             design = Design(self.dataset, replace(design.options, loss="pseudo"))
         with jax.enable_x64(True):
             controller, edges = Controller(design), None
-            for _ in range(_MOST_ROUNDS):
-                if edges == (edges := learn(self.cases(controller.scans[0].problem.rows))):
+            assert controller.imputer is not None
+            cases = self.cases(controller.scans[0].problem.rows)
+            for _ in range(min(controller.imputer.rounds - 1, _MOST_ROUNDS)):
+                if edges == (edges := learn(cases)):
                     break
                 controller.fit_terms(edges, [_RIDGE / self.observations], slack=ROUGH)
-        return self.cases(controller.scans[0].problem.rows)
+                cases = self.cases(controller.scans[0].problem.rows)
+        return cases
 
     def fitted(self, edges: Iterable[Term], learner: str, **details: float | str) -> Model:
         """The model with these edges, whose weights maximise the likelihood under a weak ridge."""

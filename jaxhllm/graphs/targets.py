@@ -1,5 +1,6 @@
 """Users' marginals and moments, as means that a distribution must have."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -102,27 +103,34 @@ def read_targets(
 
 
 def check_overlaps(targets: Sequence[Target], variables: Variables, slack: float) -> None:
-    """Refuse two marginals that disagree about a column, or a pair of them, that both have."""
-    seen: dict[Term, tuple[Target, np.ndarray]] = {}
+    """Refuse marginals that disagree about a column, or a pair of them, and name the two that do so most."""
+    tables: dict[Term, list[tuple[Target, np.ndarray]]] = defaultdict(list)
     for target in (target for target in targets if target.values is None):
         table = target.means.reshape([variables.sizes[column] for column in target.scope])
         for shared in (*combinations(target.scope, 1), *combinations(target.scope, 2)):
-            own = table.sum(
-                axis=tuple(axis for axis, column in enumerate(target.scope) if column not in shared)
+            others = tuple(axis for axis, column in enumerate(target.scope) if column not in shared)
+            tables[shared].append((target, table.sum(axis=others)))
+    most, message = slack + ROUNDING, ""
+    for shared, own in tables.items():
+        shares = np.array([table for _, table in own])
+        worst = np.unravel_index(np.ptp(shares, axis=0).argmax(), shares.shape[1:])
+        values = shares[:, *worst]
+        a, b = sorted((values.argmin(), values.argmax()))
+        needed = np.ptp(values) * shares[0].size / (own[a][0].means.size + own[b][0].means.size)
+        if needed > most:
+            cell = {
+                variables.names[i]: variables.levels[i][code] for i, code in zip(shared, worst, strict=True)
+            }
+            most, message = (
+                needed,
+                (
+                    f"These contradict each other: {own[a][0].name} and {own[b][0].name} give {cell} the shares "
+                    f"{values[a]:.6g} and {values[b]:.6g}. Correct or drop one of them, or allow for error with a "
+                    f"slack above {needed:.2g}."
+                ),
             )
-            other, theirs = seen.setdefault(shared, (target, own))
-            worst = np.unravel_index(np.abs(own - theirs).argmax(), own.shape)
-            needed = abs(own[worst] - theirs[worst]) * own.size / (target.means.size + other.means.size)
-            if needed > slack + ROUNDING:
-                cell = {
-                    variables.names[i]: variables.levels[i][code]
-                    for i, code in zip(shared, worst, strict=True)
-                }
-                raise ValueError(
-                    f"These contradict each other: {other.name} and {target.name} give "
-                    f"{cell} the shares {theirs[worst]:.6g} and {own[worst]:.6g}. Correct or drop one of them, "
-                    f"or allow for error with a slack above {needed:.2g}."
-                )
+    if message:
+        raise ValueError(message)
 
 
 def _names(key: Any) -> tuple[Hashable, ...]:

@@ -10,7 +10,6 @@ from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import Factors, ImpossibleCells, pack_tables
-from jaxhllm.graphs.junction import beliefs
 from jaxhllm.graphs.pairs import PairTables, pair_tables
 from jaxhllm.graphs.spanning import maximum_spanning_forest, rooted
 from jaxhllm.hierarchical.options import check_choice, check_number
@@ -61,7 +60,7 @@ def chow_liu(
         probabilities, loss, converged = _by_em(dataset, order, parents, families, smoothing * unit)
     else:
         probabilities, converged = conditionals(families, smoothing * unit), True
-        loss = -_log_likelihood(families, probabilities) / total
+        loss = abs(_log_likelihood(families, probabilities)) / total
     if not converged:
         warn(
             "EM did not converge: the rows say little about some edges. Drop sparse columns.",
@@ -167,8 +166,9 @@ def _by_em(
         for part in chunks(len(codes), plan.cells):
             eliminated = eliminate(row_tables(graph, plan, codes[part]), plan, trace=True)
             loss -= np.sum(counts[part] * eliminated.result)
-            for child, (_, shares) in zip(plan.order, beliefs(eliminated.cliques), strict=True):
-                families[child] += (shares * counts[part]).sum(axis=-1).T.reshape(families[child].shape)
+            for child, (_, logs) in zip(plan.order, eliminated.beliefs(), strict=True):
+                expected = (np.exp(logs) * counts[part]).sum(axis=-1)
+                families[child] += expected.T.reshape(families[child].shape)
         settled = abs(last - loss) < _SETTLED * total * len(sizes)
         if settled or rounds == _MOST_ROUNDS:
             return probabilities, float(loss / total), bool(settled)
