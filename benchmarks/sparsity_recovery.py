@@ -12,7 +12,8 @@ import numpy as np
 
 import jaxhllm as hllm
 from jaxhllm.sparsity.inputs import as_groups
-from jaxhllm.sparsity.linear import Follower, checked_data
+from jaxhllm.sparsity.linear import Follower
+from jaxhllm.sparsity.regression import checked_data
 
 SIZE, SIDE, NONZERO = 400, 20, 24
 

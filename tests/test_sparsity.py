@@ -138,9 +138,23 @@ def test_fista_fits_sparse_logistic_regression():
     X, y = regression(3, logistic=True, spread=2)
     X *= np.random.default_rng(0).random(X.shape) < 0.4
     best, _ = cone_optimum(X, y, sparsity.as_groups(None, 16), 0.02, logistic=True)
+    # Shifting a column changes only the intercept.
+    X[:, 5] += 1e5
     found = sparsity.l1_logistic(scipy.sparse.csr_array(X), y, 0.02)
+    coef, intercept = np.split(np.asarray(found.params), [16])
+    z = X @ coef + intercept
     assert found.converged
-    assert found.objective == pytest.approx(best, rel=1e-8)
+    assert np.mean(np.logaddexp(0, z) - y * z) + 0.02 * np.abs(coef).sum() == pytest.approx(best, rel=1e-8)
+
+
+def test_shifted_and_constant_columns_change_only_the_intercept():
+    X, y, _ = grid_problem(0)
+    X[:, 0] = 0.1
+    expected = np.linalg.lstsq(X, y)[0]
+    X[:, 1:] += 1e4
+    found = sparsity.solve(sparsity.SquaredLoss(X, y, intercept=True), START, GRID, 0)
+    assert found.converged
+    assert np.asarray(found.params)[:-1] == pytest.approx([0, *expected[1:]], abs=1e-6)
 
 
 @pytest.mark.parametrize(

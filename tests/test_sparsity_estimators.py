@@ -92,11 +92,28 @@ def test_cross_validation_is_scikit_learns_and_compiles_nothing(compilations):
     X, y = regression(0)
     sparsity.StructuredLasso(lam=1).fit(X[:30], y[:30])
     compilations.clear()
-    model = sparsity.StructuredLasso(lams=10, cv=KFold(4)).fit(X, y)
+    model = sparsity.StructuredLasso(lams=10, folds=KFold(4)).fit(X, y)
     theirs = LassoCV(alphas=model.lams_, cv=KFold(4), tol=1e-10).fit(X, y)
     assert model.cv_losses_ == pytest.approx(theirs.mse_path_ / 2, rel=1e-3)
     assert model.lam_ == theirs.alpha_
     assert compilations == []
+
+
+@pytest.mark.parametrize("column", [0, 5], ids=["noise", "signal"])
+def test_a_column_in_large_units_does_not_use_up_the_grid(column):
+    X, y = regression(0)
+    X[:, column] *= 1e6
+    assert sparsity.StructuredLasso(lams=8).fit(X[:80], y[:80]).score(X[80:], y[80:]) > 0.95
+
+
+def test_groups_may_name_a_frames_columns():
+    X, y = regression(0)
+    frame, lists = pd.DataFrame(X).add_prefix("x"), [range(first, first + 6) for first in (0, 5, 10)]
+    model = sparsity.StructuredLasso([[f"x{index}" for index in own] for own in lists], lam=0.2)
+    expected = sparsity.StructuredLasso(lists, lam=0.2).fit(X, y).coef_
+    assert model.fit(frame.iloc[:, ::-1], y).coef_[::-1] == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(ValueError, match="'x0', which names no column"):
+        model.fit(X, y)
 
 
 def test_the_intersected_variant_refits_the_common_support():
@@ -125,7 +142,7 @@ def test_scikit_learns_checks(estimator):
 def test_falling_short_is_a_warning():
     X, y = regression(0, logistic=True)
     with pytest.warns(hllm.ConvergenceWarning):
-        sparsity.L1Logistic(lam=0.01, max_iter=3).fit(X, y)
+        sparsity.L1Logistic(lam=0.01, max_steps=3).fit(X, y)
     with pytest.warns(hllm.ConvergenceWarning, match="separate"):
         sparsity.L1Logistic(lam=0).fit([[0], [1], [2], [3]], [0, 0, 1, 1])
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
-from jaxhllm.arrays import AnyArray, as_array, safe_sqrt, take
+from jaxhllm.arrays import AnyArray, as_array, dot, safe_sqrt, take
 from jaxhllm.hierarchical.options import check_count, check_number
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.solvers.implicit import root_tangent
 from jaxhllm.solvers.interface import Scalar, Vector
 from jaxhllm.sparsity.inputs import GroupsLike, as_groups, check_finite, check_lams, is_traced
-from jaxhllm.sparsity.losses import LogisticLoss, Loss
+from jaxhllm.sparsity.losses import LogisticLoss, Loss, centered
 from jaxhllm.sparsity.optimum import Form, Method, SolverName, minimize_penalized, penalty_value, plain_lam
 
 _MAX_STEPS = 20_000
@@ -94,15 +94,16 @@ def l1_logistic(
     y: Any,
     lam: ScalarLike,
     *,
-    weights: Any = None,
+    counts: Any = None,
     solver: SolverName = "accelerated",
     **options: Any,
 ) -> Solution:
     """L1 logistic regression by FISTA. The last param is the intercept, which is not penalised.
 
-    `X` is an array or a SciPy sparse matrix, and `y` is 0 or 1. The other options are `solve`'s.
+    `X` is an array or a SciPy sparse matrix, `y` is 0 or 1, and `counts` weighs the rows. The other options
+    are `solve`'s.
     """
-    loss = LogisticLoss(X, y, weights=weights, intercept=True)
+    loss = LogisticLoss(X, y, counts=counts, intercept=True)
     start, groups = np.zeros(loss.size, loss.weights.dtype), as_groups(None, loss.size - 1)
     return solve(loss, start, groups, lam, solver=solver, **options)
 
@@ -114,7 +115,10 @@ def solve_intersected(
     lam: ScalarLike,
     **options: Any,
 ) -> Solution:
-    """Solve once for each family of groups, and refit without a penalty where all the solutions are nonzero."""
+    """Solve once for each family of groups, and refit without a penalty where all the solutions are nonzero.
+
+    `directions` lists the families, as `direction_groups` does. The options are `solve`'s.
+    """
     if not len(directions):
         raise ValueError(
             "There are no directions. Pass direction_groups(shape), or a list of families of groups."
@@ -166,18 +170,21 @@ def solve_padded(
 def _solve(
     loss: Loss, start: AnyArray, groups: Groups, lams: Float[AnyArray, "*lams"], settings: _Settings
 ) -> Solution:
-    # What the loss closes over becomes its leaves, so that the implicit derivative can reach it.
-    loss = eqx.filter_closure_convert(loss, start)
     if (shape := getattr(jax.eval_shape(lambda params: loss(params), start), "shape", None)) != ():
         raise ValueError(f"The loss returns something of shape {shape}. It must return one number.")
-    start = jnp.where(settings.mask, start, 0.0)
+    loss, means = centered(loss, len(start), settings.mask[-1] & jnp.all(groups.member != len(start) - 1))
+    start, means = jnp.where(settings.mask, start, 0.0), means.astype(start.dtype)
+    start = start.at[-1].add(dot(means, start))
+    # What the loss closes over becomes its leaves, so that the implicit derivative can reach it.
+    loss = eqx.filter_closure_convert(loss, start)
     arrays, rest = eqx.partition(loss, eqx.is_array)
     fixed = eqx.combine(jax.lax.stop_gradient(arrays), rest)
     scales, unit = _units(fixed, jax.lax.stop_gradient(start), settings.mask)
 
     def advance(start: Vector, lam: Scalar) -> tuple[Vector, Solution]:
         solution = _optimum((loss, groups, lam), start, scales, unit, settings)
-        return solution.params, solution
+        params = solution.params
+        return params, replace(solution, params=params.at[-1].add(-dot(means, params)))
 
     return (
         jax.lax.scan(advance, start, jnp.asarray(lams))[1]

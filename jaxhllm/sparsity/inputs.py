@@ -1,6 +1,7 @@
 """Groups and data as users write them, and the checks on them."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,13 +13,20 @@ from jaxhllm.arrays import starts
 from jaxhllm.hierarchical.options import check_number
 from jaxhllm.penalties.groups import Groups
 
-GroupsLike = Groups | Iterable[Iterable[int]] | None
+GroupsLike = Groups | Iterable[Iterable[int | str]] | None
 
 
-def as_groups(groups: GroupsLike, size: int | None = None, *, weights: Sequence[Any] | None = None) -> Groups:
+def as_groups(
+    groups: GroupsLike,
+    size: int | None = None,
+    *,
+    weights: Sequence[Any] | None = None,
+    names: Iterable[str] = (),
+) -> Groups:
     """Checked groups of `size` coordinates, from lists of indices. None gives each coordinate its own.
 
     `weights` has an entry for each group: one number, or one for each of its members in the order listed.
+    Given the `names` of the coordinates, groups may list those in place of indices.
 
     >>> as_groups([[0, 1], [1]], weights=[[1, 0.5], 2]).norms(np.array([3.0, 8.0])).tolist()
     [5.0, 16.0]
@@ -36,7 +44,8 @@ def as_groups(groups: GroupsLike, size: int | None = None, *, weights: Sequence[
             raise ValueError("groups=None needs the number of coordinates. Pass size, or list the groups.")
         lists = np.arange(size)[:, None]
     elif isinstance(groups, Iterable) and not isinstance(groups, str | dict):
-        lists = [_checked_group(f"groups[{place}]", group, size) for place, group in enumerate(groups)]
+        places = {name: place for place, name in enumerate(names)}
+        lists = [_checked_group(f"groups[{place}]", own, size, places) for place, own in enumerate(groups)]
     else:
         raise ValueError(
             f"groups={groups!r} is not allowed. Pass lists of indices, such as [[0, 1], [1, 2]]."
@@ -47,7 +56,7 @@ def as_groups(groups: GroupsLike, size: int | None = None, *, weights: Sequence[
 
 
 def members(groups: GroupsLike) -> list[list[int]]:
-    """The sorted indices of each group."""
+    """The sorted indices of each group, as lists."""
     groups = as_groups(groups)
     group, member = np.asarray(groups.group), np.asarray(groups.member)
     ends = np.cumsum(np.bincount(group, minlength=groups.count))
@@ -55,9 +64,10 @@ def members(groups: GroupsLike) -> list[list[int]]:
 
 
 def from_members(lists: Any, weights: Sequence[Float[np.ndarray, " members"]] | None = None) -> Groups:
-    group = np.repeat(np.arange(len(lists), dtype=np.int32), [len(each) for each in lists])
-    flat = np.ones(len(group)) if weights is None else np.concatenate(weights).astype(float)
-    return Groups(group, np.concatenate(lists).astype(np.int32), flat, len(lists))
+    groups = Groups.from_lists(lists)
+    return replace(
+        groups, weights=np.asarray(groups.weights if weights is None else np.concatenate(weights), float)
+    )
 
 
 def joined(families: Sequence[Groups]) -> Groups:
@@ -95,7 +105,15 @@ def _check_memberships(groups: Groups, size: int | None) -> None:
         raise ValueError("One of the groups' weights is negative. Give positive weights.")
 
 
-def _checked_group(name: str, group: Any, size: int | None) -> Int[np.ndarray, " members"]:
+def _checked_group(
+    name: str, group: Any, size: int | None, places: dict[str, int]
+) -> Int[np.ndarray, " members"]:
+    if isinstance(group, Iterable) and not isinstance(group, str):
+        group = [places.get(member, member) if isinstance(member, str) else member for member in group]
+        if unknown := [member for member in group if isinstance(member, str)]:
+            raise ValueError(
+                f"{name} lists {unknown[0]!r}, which names no column. Use indices, or a DataFrame's names."
+            )
     indices = check_indices(name, group, size)
     if not len(indices):
         raise ValueError(f"{name} is empty. Remove it, or give it at least one index.")
@@ -124,17 +142,17 @@ def is_sparse(X: Any) -> bool:
     return hasattr(X, "tocsc")
 
 
-def check_data(X: Any, y: Any, weights: Any, *, labels: bool) -> tuple[Any, Any, Any]:
+def check_data(X: Any, y: Any, counts: Any, *, labels: bool) -> tuple[Any, Any, Any]:
     """The data as floats, with weights that sum to one. `labels` asks for a `y` of zeros and ones."""
     X, y = check_matrix(X), check_finite("y", y)
-    weights = np.ones(X.shape[0], X.dtype) if weights is None else check_finite("The weights", weights)
-    for name, values in (("y", y), ("The weights", weights)):
+    weights = np.ones(X.shape[0], X.dtype) if counts is None else check_finite("The row weights", counts)
+    for name, values in (("y", y), ("The row weights", weights)):
         if values.shape != X.shape[:1]:
             raise ValueError(
                 f"{name}: shape {values.shape}, but X has {X.shape[0]} rows. Give one value a row."
             )
     if not is_traced(weights) and (np.min(np.asarray(weights)) < 0 or not np.any(np.asarray(weights))):
-        raise ValueError("The weights are negative or all zero. Give each row a weight of at least zero.")
+        raise ValueError("The row weights are negative or all zero. Give each row a weight of at least zero.")
     if labels and not is_traced(y, weights):
         found = np.unique(np.asarray(y)[np.asarray(weights) > 0])
         if not np.isin(found, (0, 1)).all():

@@ -13,16 +13,18 @@ from jaxhllm.messages import warn
 from jaxhllm.model.report import ConvergenceWarning
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.sparsity.duality import are_disjoint, disjoint_dual_norms, dual_norm, gap_bound
-from jaxhllm.sparsity.inputs import GroupsLike, as_groups, check_data, check_lams, is_sparse
-from jaxhllm.sparsity.newton import Data, LossName, Subproblem
+from jaxhllm.sparsity.inputs import GroupsLike, as_groups, check_lams, is_sparse
+from jaxhllm.sparsity.newton import Subproblem
 from jaxhllm.sparsity.optimum import Form, Method, SolverName, penalty_value, plain_lam
+from jaxhllm.sparsity.regression import Data, LossName, checked_data
 from jaxhllm.sparsity.walk import Lattice, Support
 from jaxhllm.sparsity.working_set import ROUGH_TOLERANCE, significant
 
 LinearSolverName = Literal[SolverName, "active_set"]
 
 MAX_STEPS = 100_000
-_FIRST_COLUMNS, _SPARE = 64, 3
+# Smaller working sets would save less than the compiling of one more program costs.
+_FIRST_COLUMNS, _SPARE = 128, 3
 # With so few columns, or so few left out, a working set would save less than its compiling and copying cost.
 _FEW_COLUMNS, _NEARLY_ALL = 256, 0.8
 # A walk that has come this far would cost more than one solve over all columns.
@@ -32,7 +34,7 @@ _SEPARATED = 1e-9
 
 @dataclass(frozen=True)
 class LinearPath:
-    """One linear model for each lam."""
+    """The result of `linear_path`: one linear model for each lam."""
 
     lams: Float[np.ndarray, " lams"]
     coefs: Float[np.ndarray, "lams columns"]
@@ -62,7 +64,7 @@ def linear_path(
     lams: Sequence[float] | Float[np.ndarray, " lams"] | int = 50,
     form: Form = "plain",
     intercept: bool = True,
-    weights: Any = None,
+    counts: Any = None,
     solver: LinearSolverName = "auto",
     tolerance: float = 1e-8,
     max_steps: int = MAX_STEPS,
@@ -71,23 +73,16 @@ def linear_path(
 
     `lams` are fitted from the largest down and returned in the order given. A count asks for that many,
     from the lam at which every group is zero down to a thousandth of it, or a hundredth for wide data.
+    `counts` weighs the rows.
 
     >>> linear_path([[1.0], [-1.0]], [3.0, -3.0], lams=[4.0, 1.0]).coefs.round(6).tolist()
     [[0.0], [2.0]]
     """
-    data = checked_data(X, y, weights, loss, intercept)
+    data = checked_data(X, y, counts, loss, intercept)
     follower = Follower(data, as_groups(groups, data.X.shape[1]), form, solver, tolerance, max_steps)
-    path = follower.path(follower.grid(lams) if isinstance(lams, int) else check_lams(lams))
+    path = follower.path(follower.grid(lams) if isinstance(lams, int | np.integer) else check_lams(lams))
     warn_unless_converged(path)
     return path
-
-
-def checked_data(X: Any, y: Any, weights: Any, loss: LossName, intercept: bool) -> Data:
-    check_choice("loss", loss, LossName)
-    X, y, weights = check_data(X, y, weights, labels=loss == "logistic")
-    y, weights = y.astype(float), weights / weights.sum(dtype=float)
-    offset = float(weights @ y) if intercept and loss == "squared" else 0.0
-    return Data(X.astype(float, copy=False), y - offset, weights, loss == "logistic", bool(intercept), offset)
 
 
 def warn_unless_converged(path: LinearPath) -> None:
@@ -127,7 +122,7 @@ class Follower:
         self._solve_within(0.0, self.tolerance)
         self._null, self._largest_lam = self._fit, np.inf
 
-    def grid(self, count: int) -> Float[np.ndarray, " lams"]:
+    def grid(self, count: int | np.integer) -> Float[np.ndarray, " lams"]:
         """Falling lams, evenly spaced in the logarithm of the plain form's."""
         check_count("lams", count)
         if are_disjoint(self.groups):

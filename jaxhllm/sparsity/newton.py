@@ -4,9 +4,8 @@ The data is read once or twice a step, by NumPy or SciPy. The many small steps t
 model run compiled, on its Hessian alone, so the program does not depend on the number of rows.
 """
 
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -20,10 +19,8 @@ from jaxhllm.solvers.interface import Scalar, Vector
 from jaxhllm.sparsity.inputs import is_sparse
 from jaxhllm.sparsity.losses import Matrix, SparseMatrix, times
 from jaxhllm.sparsity.optimum import Method, minimize_penalized, penalty_value
+from jaxhllm.sparsity.regression import Data, Fit, Rows
 from jaxhllm.sparsity.working_set import capacity, padded, restrict
-
-LossName = Literal["squared", "logistic"]
-Rows = Float[np.ndarray, " rows"]
 
 _MOST_NEWTON_STEPS, _MOST_HALVINGS = 100, 30
 # A model is minimised to this share of the last optimality measure. It is rebuilt when a step gains too little.
@@ -33,60 +30,6 @@ _DAMPING = 1e-6
 _ALWAYS_FORMED, _MOST_FORMED = 256, 4096
 # A product with a sparse entry costs about as much as this many dense ones.
 _SPARSE_COST = 8
-
-
-@dataclass(frozen=True)
-class Data:
-    """Checked rows, with weights that sum to one."""
-
-    X: Any
-    y: Rows
-    weights: Rows
-    logistic: bool
-    intercept: bool
-    offset: float
-    """What was taken from `y`, so that a large mean costs the residuals no digits."""
-
-    def loss(self, predictions: Rows) -> float:
-        if not self.logistic:
-            return float(self.weights @ (predictions - self.y) ** 2) / 2
-        margins = (1 - 2 * self.y) * predictions
-        return float(self.weights @ (np.maximum(margins, 0) + np.log1p(np.exp(-np.abs(margins)))))
-
-    def slopes(self, predictions: Rows) -> Rows:
-        """The loss's derivative in each prediction."""
-        if not self.logistic:
-            return self.weights * (predictions - self.y)
-        signs = 1 - 2 * self.y
-        return self.weights * signs / (1 + np.exp(np.minimum(-signs * predictions, 700)))
-
-    def curvatures(self, predictions: Rows) -> Rows:
-        if not self.logistic:
-            return self.weights
-        odds = np.exp(-np.minimum(np.abs(predictions), 60))
-        return self.weights * odds / (1 + odds) ** 2
-
-    def gradient(self, slopes: Rows) -> Float[np.ndarray, " columns"]:
-        """The loss's gradient in the coefficients, with what rounding leaves of the intercept's taken out."""
-        return (slopes - self.weights * slopes.sum() * self.intercept) @ self.X
-
-    def null_fit(self) -> "Fit":
-        predictions = np.full(len(self.y), self.null_intercept())
-        gradient = self.gradient(self.slopes(predictions))
-        return Fit(np.zeros(len(gradient)), predictions[0], predictions, gradient)
-
-    def null_intercept(self) -> float:
-        if not self.intercept:
-            return 0.0
-        mean = self.weights @ self.y
-        return float(np.log(mean / (self.weights @ (1 - self.y))) if self.logistic else mean)
-
-
-class Fit(NamedTuple):
-    coef: Float[np.ndarray, " columns"]
-    intercept: float
-    predictions: Rows
-    gradient: Float[np.ndarray, " columns"]
 
 
 class _Factored(eqx.Module):

@@ -75,7 +75,7 @@ def minimize_penalized(
         penalty = L1Norm(lam * strengths)
     else:
         penalty = WeightedNorm.of(groups, len(start), lam, tolerance)
-        start = jnp.where((jnp.abs(start) <= tolerance) & (strengths > 0), _NUDGE, start)
+        start = jnp.where((jnp.abs(start) <= tolerance) & (lam * strengths > 0), _NUDGE, start)
     return minimize(smooth, penalty, start, solver=method.solver, tolerance=tolerance, max_steps=max_steps)
 
 

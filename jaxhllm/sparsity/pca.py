@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.hierarchical.options import check_count
+from jaxhllm.hierarchical.options import check_count, check_number
 from jaxhllm.messages import warn
 from jaxhllm.model.report import ConvergenceWarning
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.sparsity.dictionary import Dictionary, learn_dictionary
-from jaxhllm.sparsity.inputs import GroupsLike, as_groups, check_lams
-from jaxhllm.sparsity.scikit import base, folds, validation
+from jaxhllm.sparsity.inputs import GroupsLike, check_lams
+from jaxhllm.sparsity.scikit import base, checked_groups, split, validation
 from jaxhllm.sparsity.working_set import significant
 
 Table = Float[np.ndarray, "rows columns"]
@@ -41,36 +41,38 @@ class StructuredPCA(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin,
         n_components: int = 2,
         lam: float | None = None,
         lams: Sequence[float] | None = None,
-        cv: Any = 5,
+        folds: Any = 5,
         alpha: float = 0.5,
         nonnegative: bool = False,
         classes: Sequence[int] | None = None,
-        tol: float = 1e-5,
-        max_iter: int = 2000,
+        tolerance: float = 1e-5,
+        max_steps: int = 2000,
         seed: int = 0,
     ) -> None:
         self.groups = groups
         self.n_components = n_components
         self.lam = lam
         self.lams = lams
-        self.cv = cv
+        self.folds = folds
         self.alpha = alpha
         self.nonnegative = nonnegative
         self.classes = classes
-        self.tol = tol
-        self.max_iter = max_iter
+        self.tolerance = tolerance
+        self.max_steps = max_steps
         self.seed = seed
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn `components_` from the rows of a dense `X`. `y` is ignored."""
         X = validation.validate_data(self, X, dtype=np.float64)
         check_count("n_components", self.n_components)
-        groups = as_groups(self.groups, X.shape[1])
+        check_number("alpha", self.alpha, positive=True)
+        groups = checked_groups(self, self.groups)
         self.mean_ = self._center(X)
         self.lam_ = self._choose_lam(X, groups) if self.lam is None else self.lam
-        found = self._learn(X - self.mean_, groups, self.lam_, self.tol)
+        found = self._learn(X - self.mean_, groups, self.lam_, self.tolerance)
         if not found.converged:
             warn(
-                f"The components still moved after {self.max_iter} steps. Raise max_iter or tol.",
+                f"The components still moved after {self.max_steps} steps. Raise max_steps or tolerance.",
                 ConvergenceWarning,
             )
         self.components_ = _normalized(np.asarray(found.atoms))
@@ -86,6 +88,7 @@ class StructuredPCA(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin,
         )
 
     def inverse_transform(self, X: Any) -> Table:
+        """The rows that these codes stand for."""
         validation.check_is_fitted(self)
         return validation.check_array(X) @ self.components_ + self.mean_
 
@@ -121,12 +124,12 @@ class StructuredPCA(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin,
                 classes=self.classes,
                 seed=self.seed,
                 tolerance=tolerance,
-                max_steps=self.max_iter,
+                max_steps=self.max_steps,
             )
         return jax.device_get(found)
 
     def _choose_lam(self, X: Table, groups: Groups) -> float:
-        splits, groups = folds(self.cv, X), significant(groups)
+        splits, groups = split(self.folds, self.seed, X), significant(groups)
         if self.lams is None:
             _, values, directions = np.linalg.svd(X - self.mean_, full_matrices=False)
             norm = np.sum(groups.norms(directions[0]) ** self.alpha) ** (1 / self.alpha)
@@ -139,7 +142,7 @@ class StructuredPCA(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin,
             center, kept = self._center(X[train]), np.isin(np.arange(len(X)), train)
             rows = (X - center) * kept[:, None] * np.sqrt(len(X) / len(train))
             for place, lam in enumerate(self.lams_):
-                atoms = self._learn(rows, groups, lam, max(self.tol, 1e-4)).atoms
+                atoms = self._learn(rows, groups, lam, max(self.tolerance, 1e-4)).atoms
                 self.cv_losses_[place, fold] = self._error(X[test] - center, atoms)
         return float(self.lams_[self.cv_losses_.mean(axis=1).argmin()])
 
