@@ -16,7 +16,7 @@ LEARNERS = ["chow_liu", "greedy", "nodewise", "separators", "induction", "camel"
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for name in sys.argv[2:] or ["coronary", "votes", "sachs", "nltcs.train", "splice", "news100"]:
+    for name in sys.argv[2:] or ["coronary", "sachs", "nltcs.train", "votes", "news100"]:
         table = read(folder, name)
         if name == "coronary":
             model = hllm.graphs.maximum_entropy(hllm.graphs.marginals(table, counts="count"))
@@ -24,4 +24,6 @@ if __name__ == "__main__":
             gap = np.abs(model.log_prob(table) - best.log_prob(table)).max()
             print(f"{name}: maximum entropy is within {gap:.1e} of fit_terms in every log-probability")
         else:
-            print(name, hllm.graphs.compare(table, LEARNERS), sep="\n", flush=True)
+            # On a wide table, choosing lam would take longer than all the rest.
+            learners = LEARNERS if table.shape[1] < 50 else LEARNERS[:-1]
+            print(name, hllm.graphs.compare(table, learners), sep="\n", flush=True)
