@@ -152,9 +152,12 @@ def test_constant_isolated_duplicated_and_unseen(table, method):
     assert model.to_newick().count(";") == 3
 
 
+@pytest.mark.parametrize("rough", [False, True])
 @pytest.mark.parametrize("states", [2, 3])
-def test_unequal_levels_and_singular_tables(states):
+def test_unequal_levels_and_singular_tables(states, rough, monkeypatch):
     """The columns have more levels than the hidden nodes have states, so every determinant is zero."""
+    if rough:
+        monkeypatch.setattr("jaxhllm.latent.learner._MANY_CELLS", 0)
     rng = np.random.default_rng(0)
     truth = planted.topology(6, planted.double_star(6), np.full(7, 0.3))
     rows = planted.discrete_rows(truth, 10_000, rng, states)

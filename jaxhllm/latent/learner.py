@@ -1,7 +1,7 @@
 """The search for a latent tree: its shape, and the number of states of its hidden nodes."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -23,6 +23,8 @@ TreeMethod = Literal["clnj", "clrg", "nj", "rg", "regclnj", "regclrg"]
 _MOST_STATES = 10
 # In nats: a Bayes factor of 20.
 _CLEARLY = 3.0
+# In so large a table, rough fits tell the numbers of states apart, and only the best is fitted with care.
+_MANY_CELLS, _ROUGH_TOLERANCE = 2**21, 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,10 @@ def _fit_states(
 
     So each number of states is fitted on the tree of its own rank, and on the best tree so far.
     """
+    most = int(np.clip(seen_levels(rows.tables).max(), 2, _MOST_STATES))
+    tried, settings = sizes or range(2, most + 1), learner.settings
+    if rough := len(tried) > 1 and rows.values.size > _MANY_CELLS:
+        settings = replace(settings, restarts=1, tolerance=max(settings.tolerance, _ROUGH_TOLERANCE))
     shapes: dict[int, Topology] = {}
     full_rank, best_rank = rows.correlations.shape[2] + 1, 2
 
@@ -88,12 +94,15 @@ def _fit_states(
         own, ranks = rows.with_states(size), {best_rank, min(size, full_rank)}
         for rank in ranks - shapes.keys():
             shapes[rank] = learner.skeleton(own, rows.distances(rank)).topology(names)
-        fits = {rank: own.fit(shapes[rank], learner.settings) for rank in ranks}
+        fits = {rank: own.fit(shapes[rank], settings) for rank in ranks}
         best_rank = best_of(fits, select)
         return fits[best_rank]
 
-    most = int(np.clip(seen_levels(rows.tables).max(), 2, _MOST_STATES))
-    return search(fit, sizes or range(2, most + 1), select, patience=len(sizes) if sizes else 2)
+    fits = search(fit, tried, select, patience=len(sizes) if sizes else 2)
+    if rough:
+        size = best_of(fits, select)
+        fits[size] = rows.with_states(size).fit(fits[size].topology, learner.settings)
+    return fits
 
 
 def _grown(rows: DiscreteRows, learner: Learner, plain: DiscreteFit, select: Select) -> DiscreteFit:
