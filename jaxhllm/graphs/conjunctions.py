@@ -1,6 +1,6 @@
 """Feature induction (Della Pietra, Della Pietra and Lafferty, 1997): features are conjunctions of levels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import log, sqrt
 from typing import Literal
@@ -127,7 +127,7 @@ class _Grower:
         self.junction, self.steps = Junction(self.sizes, range(len(self.sizes)), []), 0
         self.imputer = Imputer(design) if design.imputes else None
         self._see(study.cases(self.imputer.first_rows(design.rows) if self.imputer else design.rows))
-        self.weights = {(level,): log(share) for level, share in enumerate(*self._means([()]))}
+        self.weights = {(level,): log(share) for level, share in enumerate(self._means([()])[0])}
 
         redraws, tolerance = self.imputer.rounds if self.imputer else 0, _TOLERANCE
         while True:
@@ -191,7 +191,7 @@ class _Grower:
             self._known_means |= zip(new, (1 - mixed) * means + mixed / cells, strict=True)
         return [self._known_means[feature] for feature in features]
 
-    def _targets(self, features: list[Feature]) -> Float[np.ndarray, " features"]:
+    def _targets(self, features: Sequence[Feature]) -> Float[np.ndarray, " features"]:
         means = self._means([feature[:-1] for feature in features])
         return np.array([own[feature[-1]] for own, feature in zip(means, features, strict=True)])
 
