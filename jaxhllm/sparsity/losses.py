@@ -77,6 +77,9 @@ class SquaredLoss(_LinearLoss):
     1.0
     """
 
+    # Type checkers would otherwise make up a constructor from the fields.
+    __init__ = _LinearLoss.__init__
+
     def __call__(self, params: Float[Array, " size"]) -> Float[Array, ""]:
         return jnp.sum(self.weights * (self.predictions(params) - self.y) ** 2) / 2
 
@@ -88,6 +91,8 @@ class LogisticLoss(_LinearLoss):
     0.693
     """
 
+    __init__ = _LinearLoss.__init__
+
     def __call__(self, params: Float[Array, " size"]) -> Float[Array, ""]:
         return jnp.sum(self.weights * jax.nn.softplus((1 - 2 * self.y) * self.predictions(params)))
 
@@ -97,7 +102,7 @@ def centered(loss: Loss, size: int, free: Bool[Array, ""]) -> tuple[Loss, Float[
 
     No scaling separates a column with a large mean from the intercept. Any other loss comes back as it is.
     """
-    if not isinstance(loss, _LinearLoss) or not loss.intercept:
+    if not isinstance(loss, SquaredLoss | LogisticLoss) or not loss.intercept:
         return loss, jnp.zeros(size)
     # Means are taken about one row, so that a constant column becomes exactly zero.
     X, pivot = loss.X, jnp.argmax(loss.weights)
