@@ -14,8 +14,6 @@ from .estimator import LogLinearModel as LogLinearModel
 from .files import load as load
 from .hierarchical.export import as_model as as_model
 from .hierarchical.optimum import Solution as Solution
-from .hierarchical.path import fit_path as fit_path
-from .hierarchical.path import sweep as sweep
 from .hierarchical.problem import Problem as Problem
 from .hierarchical.problem import solve as solve
 from .model.answers import Estimate as Estimate
@@ -25,6 +23,8 @@ from .model.path import Path as Path
 from .model.report import ConvergenceWarning as ConvergenceWarning
 from .model.report import Report as Report
 from .selection.fit import fit as fit
+from .selection.paths import fit_path as fit_path
+from .selection.paths import sweep as sweep
 from .selection.stability import bootstrap_terms as bootstrap_terms
 from .statistics.fit_terms import fit_terms as fit_terms
 from .statistics.residuals import residuals as residuals

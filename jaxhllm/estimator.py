@@ -1,5 +1,6 @@
 """Log-linear models as scikit-learn estimators."""
 
+from collections.abc import Hashable
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ try:
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
 except ImportError as error:
-    raise ImportError("Estimators need scikit-learn. Install it: pip install 'jaxhllm[sklearn]'") from error
+    raise ImportError("Estimators need scikit-learn. Install it: pip install scikit-learn") from error
 
 UnknownPolicy = Literal["rare", "error"]
 # A level that training never showed counts as this much of one observation.
@@ -36,6 +37,9 @@ class _Estimator(BaseEstimator):
         parameterization: str = "full",
         penalty: str = "hierarchical",
         max_order: int | None = None,
+        ridge: float = 0.0,
+        tally: Hashable = None,
+        effort: float = 1.0,
         missing: str = "use",
         seed: int = 0,
         unknown: UnknownPolicy = "rare",
@@ -46,6 +50,9 @@ class _Estimator(BaseEstimator):
         self.parameterization = parameterization
         self.penalty = penalty
         self.max_order = max_order
+        self.ridge = ridge
+        self.tally = tally
+        self.effort = effort
         self.missing = missing
         self.seed = seed
         self.unknown = unknown

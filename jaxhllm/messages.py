@@ -2,15 +2,15 @@
 
 import inspect
 import warnings
-from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parent)
+# Equinox wraps the methods of a model.
+_OWN_FRAMES = ("jaxhllm.", "equinox.")
 
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the line that called into the library."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

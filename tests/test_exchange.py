@@ -155,5 +155,5 @@ def test_names_stay_text_through_graphml(factor_nodes, xor_model, tmp_path):
 
 def test_without_networkx_the_message_names_the_extra(xor_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "networkx", None)
-    with pytest.raises(ImportError, match=r"jaxhllm\[plot\]"):
+    with pytest.raises(ImportError, match="pip install networkx"):
         to_networkx(*xor_model)

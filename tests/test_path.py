@@ -58,3 +58,19 @@ def test_progress_shows_only_when_watched(capsys):
     assert capsys.readouterr().err == ""
     hllm.fit_path(TABLE, counts="count", n_lams=2, progress=True)
     assert "Fitting" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("follow", [hllm.fit_path, hllm.sweep])
+def test_a_path_says_which_of_its_models_have_no_maximum(follow):
+    twins = [[0, 0]] * 5 + [[1, 1]] * 5
+    with pytest.warns(hllm.ConvergenceWarning, match="no maximum") as caught:
+        path = follow(twins, lams=[0.1, 0.0])
+    assert [model.report.converged for model in path] == [True, False]
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.warns(hllm.ConvergenceWarning, match="no maximum"):
+        assert follow(twins, lams=[0.1], forced=[(0, 1)])[0].report.maximum_exists is False
+
+
+def test_a_bootstrap_says_if_its_fits_ran_out_of_steps():
+    with pytest.warns(hllm.ConvergenceWarning, match="2 of 2 fits did not converge"):
+        hllm.bootstrap_terms(TABLE, counts="count", lam=0.001, resamples=2, max_steps=1)

@@ -264,7 +264,7 @@ def test_without_matplotlib_the_message_names_the_extra(monkeypatch):
             (plots.term, model, ("a", "b")),
             (plots.frequencies, frequency_table(model)),
         ]:
-            with pytest.raises(ImportError, match=r"jaxhllm\[plot\]"):
+            with pytest.raises(ImportError, match="pip install matplotlib"):
                 draw(*arguments)
 
 

@@ -21,7 +21,6 @@ from jaxhllm.factors.layout import Parameterization
 from jaxhllm.hierarchical.conditional import ConditionalDesign
 from jaxhllm.hierarchical.controller import Controller
 from jaxhllm.hierarchical.options import LossName, Options, check_count, check_number
-from jaxhllm.hierarchical.path import warn_unless_converged
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import plan
 from jaxhllm.model.archive import Archive, FilePath, require_known, saving
@@ -29,6 +28,7 @@ from jaxhllm.model.codecs import decode, encode
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report, Selection
 from jaxhllm.selection.splits import Folds, Observations
+from jaxhllm.selection.verdicts import warn_unless_converged
 
 # Labels are predicted exactly if one row takes tables of at most this many cells. Otherwise they are sampled.
 _EXACT_CELLS = 2**19

@@ -20,6 +20,7 @@ from jaxhllm.hierarchical.limits import check_all_terms, check_terms, term_cells
 from jaxhllm.hierarchical.optimum import Solution
 from jaxhllm.hierarchical.precision import fit_tolerance, loss_dtype
 from jaxhllm.hierarchical.search import Scan, Search
+from jaxhllm.hierarchical.trail import Trail
 
 # While many terms are entering, a round is solved only until its error is this share of their pull.
 _LOOSENESS = 0.05
@@ -34,8 +35,6 @@ _NEGLIGIBLE = 0.1
 ROUGH = 25.0
 # EM needs only half its rounds after a fit whose lam was within this factor, and half for a rough fit.
 _NEARBY = 2.5
-# The share of the extrapolated change that is trusted.
-_REACH = 0.85
 
 _FLOAT64 = np.dtype(float)
 
@@ -55,7 +54,8 @@ class Controller:
     """Follows the solution from one lam to the next. Use it with float64 switched on.
 
     It has one *lane* for each of `counts`, which weigh the design's distinct rows. Lanes share one working
-    set and one compiled solve, and each has its own lam and solution.
+    set and one compiled solve, and each has its own lam and solution. Lanes are solved under one `vmap` on the
+    `batched` devices, or else one by one. A conditional model sets `feature_ridge`, its second penalty, between fits.
     """
 
     def __init__(
@@ -69,16 +69,15 @@ class Controller:
         self.design, self.batched, self.on_round = design, batched, on_round
         self.search, self.capacity = Search.of(design), Capacity(design)
         self.feature_ridge = 0.0
-        # Once this says so, the search is frozen at the active terms.
-        self.too_dear: Callable[[Controller], bool] = lambda controller: False
+        self._too_dear: Callable[[Controller], bool] | None = None
         counts = [np.asarray(design.rows.counts)] if counts is None else counts
         self.imputer = Imputer(design) if design.imputes else None
         rows = design.counted(design.quick_rows, counts)
         rows = [self.imputer.first_rows(each) for each in rows] if self.imputer else rows
         if not (self.imputer or (batched and batched.mesh)):
             rows = design.devices.placed(rows)
-        # The lams and scans of the last two fits, and where the next solve starts if not at the last solution.
-        self._trail: tuple[tuple[Sequence[float], list[Scan]], ...] = ()
+        self._trail = Trail()
+        # Where the next solve starts, if not at the last solution.
         self._guesses: list[np.ndarray] | None = None
         problem, self._padded_by = self.capacity.problem(design.layout([])), self.capacity
         start = np.asarray(problem.objective.independence())
@@ -89,15 +88,16 @@ class Controller:
             self._solve(design.forced, [1.0] * len(rows), self._tolerance([1.0]))
 
     def branch(
-        self, lanes: Iterable[int], counts: Sequence[Float[np.ndarray, " rows"]] | None = None
+        self,
+        lanes: Sequence[int],
+        counts: Sequence[Float[np.ndarray, " rows"]] | None = None,
+        *,
+        batched: Devices | None = None,
     ) -> Self:
-        """A controller whose lanes start where these lanes are, perhaps with other counts."""
+        """A controller whose lanes start where these lanes are, perhaps with other counts or devices."""
         other = copy(self)
-        lanes = list(lanes)
-        other.scans = [self.scans[lane] for lane in lanes]
-        other._trail = tuple(
-            ([lams[i] for i in lanes], [scans[i] for i in lanes]) for lams, scans in self._trail
-        )
+        other.scans, other._trail = [self.scans[lane] for lane in lanes], self._trail.of_lanes(lanes)
+        other.batched = batched or self.batched
         if counts is not None:
             # Keeping a pseudo-count that is no longer needed changes nothing, and saves a compilation.
             distinct = replace(self.design.rows, pseudo_count=self.scans[0].problem.rows.pseudo_count)
@@ -115,8 +115,12 @@ class Controller:
 
     def on_all_rows(self) -> Self:
         """One lane, with the design's own counts, that starts where the first lane is."""
-        other = self.branch([0], [np.asarray(self.design.rows.counts)])
-        other.too_dear = lambda controller: False
+        return self.branch([0], [np.asarray(self.design.rows.counts)]).freezing_when(None)
+
+    def freezing_when(self, too_dear: "Callable[[Controller], bool] | None") -> Self:
+        """A controller that freezes an automatic search at the active terms, once they are `too_dear`."""
+        other = copy(self)
+        other._too_dear = too_dear if self.design.options.search == "auto" else None
         return other
 
     @property
@@ -136,14 +140,14 @@ class Controller:
             )
             other.capacity = min(exact, self.capacity, key=lambda each: each.lengths["params"])
         if other.active != self.active:
-            other._trail = ()
-            other.fit_terms(other.active, self._trail[-1][0], slack=ROUGH)
+            other._trail = Trail()
+            other.fit_terms(other.active, self._trail.last_lams, slack=ROUGH)
         return other
 
     def fit(self, lams: Sequence[float], *, slack: float = 1.0) -> list[Optimum]:
         """The optimum of each lane at its lam, over all tested terms, to `slack` times the tolerance."""
         if min(lams) > 0 and self.design.options.penalty != "ridge":
-            self._extrapolate(lams)
+            self._guesses = self._trail.guesses(self.scans, lams)
             return self._run(lambda tolerance: self._search(lams, tolerance, rough=slack > 1), lams, slack)
         check_all_terms(self.design)
         terms = filter(self.design.allows, all_terms(len(self.design.columns), self.design.max_order))
@@ -157,27 +161,12 @@ class Controller:
         self.search = self.search.freeze(terms)
         self.scans = [scan.within(self.search) for scan in self.scans]
 
-    def _extrapolate(self, lams: Sequence[float]) -> None:
-        """Weights change about linearly in the logarithm of lam, so the last two solutions point to others."""
-        if len(self._trail) < 2:
-            return
-        (older_lams, older), (last_lams, _) = self._trail
-        with np.errstate(all="ignore"):
-            steps = np.log(np.divide(lams, last_lams)) / np.log(np.divide(last_lams, older_lams))
-        steps = np.where(np.isfinite(steps), np.clip(steps, -1, 1), 0) * np.where(steps > 0, _REACH, 1)
-        layout = self.scans[0].problem.layout
-        before = layout.carry_over([scan.params for scan in older], older[0].problem.layout)
-        self._guesses = [
-            scan.params + step * (scan.params != 0) * (scan.params - pad(old, len(scan.params)))
-            for scan, old, step in zip(self.scans, before, steps, strict=True)
-        ]
-
     def _run(
         self, rounds: Callable[[float], list[list[Solution]]], lams: Sequence[float], slack: float
     ) -> list[Optimum]:
         tolerance, history = self._tolerance(lams), []
         if self.imputer:
-            nearby = bool(self._trail) and max(self._trail[-1][0]) <= _NEARBY * max(lams)
+            nearby = max(self._trail.last_lams, default=np.inf) <= _NEARBY * max(lams)
             for count in range(self.imputer.rounds // (2 if nearby else 1) // (2 if slack > 1 else 1) or 1):
                 # The last lam's solution is as good a start for EM as one more solve would give.
                 history += rounds(ROUGH * tolerance) if count or not nearby else []
@@ -185,7 +174,7 @@ class Controller:
                     scan.on(self.imputer.redraw(scan.problem, scan.params)[0]) for scan in self.scans
                 ]
         history += rounds(slack * tolerance)
-        self._trail = (*self._trail[-1:], (lams, self.scans))
+        self._trail = self._trail.then(lams, self.scans)
         return [
             Optimum(
                 scan,
@@ -222,7 +211,7 @@ class Controller:
             loose = min(_LOOSENESS * _pull(entering), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
             history.append(self._solve(working, lams, tolerance))
-            if self.search.frozen is None and self.design.options.search == "auto" and self.too_dear(self):
+            if self.search.frozen is None and self._too_dear and self._too_dear(self):
                 self._freeze(self.active)
 
     def _entering(

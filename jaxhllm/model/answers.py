@@ -1,7 +1,6 @@
 """Answers as users see them: in their own labels, and marked as exact or approximate."""
 
 import os
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from jaxtyping import Int
 
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.inference.approximate import Answer
+from jaxhllm.messages import warn
 
 Labelled = TypeVar("Labelled", pd.Series, pd.DataFrame)
 
@@ -102,12 +102,11 @@ def _attrs(answer: Answer) -> dict[str, Any]:
     if mixing is None:
         return {"approximate": False}
     if not mixing.mixed:
-        warnings.warn(
+        warn(
             f"The sampler's chains have not mixed (R-hat {mixing.r_hat:.3g}; {mixing.effective_share:.0%} of "
             "them count after weighting), so this approximate answer may be further off than its standard "
             "error says. Raise sweeps, and compare answers for several seeds.",
             MixingWarning,
-            stacklevel=6,  # Past the query, the method and the wrapper that Equinox gives it.
         )
     errors = {} if answer.errors is None else {"standard_error": answer.errors.tolist()}
     checks = {"mixed": mixing.mixed, "r_hat": mixing.r_hat, "effective_share": mixing.effective_share}

@@ -73,13 +73,13 @@ def _parts(
 
 def _method(report: Report) -> str:
     loss = f"{report.loss} loss, objective {report.objective:.6f}"
-    if report.learner == "hierarchical":
-        proved = f"optimal over {report.proved}" if report.converged else "NOT CONVERGED"
-        return f"lam {report.lam:.4g}, {loss}, {proved}"
     settings = ", ".join(
         f"{name} {value if isinstance(value, str) else format(value, '.6g')}"
         for name, value in report.details
     )
+    if report.learner == "hierarchical":
+        proved = f"optimal over {report.proved}" if report.converged else "NOT CONVERGED"
+        return ", ".join(filter(None, [f"lam {report.lam:.4g}", settings, loss, proved]))
     learner = report.learner + (f" ({settings})" if settings else "")
     return f"by {learner}, {loss}" + ("" if report.converged else ", NOT CONVERGED")
 

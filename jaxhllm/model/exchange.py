@@ -72,7 +72,7 @@ def new_networkx_graph() -> "networkx.Graph":
     try:
         import networkx
     except ImportError as error:
-        raise ImportError("This needs networkx. Install it with: pip install 'jaxhllm[plot]'") from error
+        raise ImportError("This needs networkx. Install it with: pip install networkx") from error
     return networkx.Graph()
 
 

@@ -29,7 +29,7 @@ def pyplot() -> ModuleType:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("Plots need matplotlib. Install it with: pip install 'jaxhllm[plot]'") from error
+        raise ImportError("Plots need matplotlib. Install it with: pip install matplotlib") from error
     return pyplot
 
 

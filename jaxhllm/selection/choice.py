@@ -45,8 +45,9 @@ class Choice:
 
 def by_held_out_score(controller: Controller, folds: Folds) -> Choice:
     """`controller` has a lane for each of `folds.counts`: all training rows, and then each fold's."""
-    lanes = controller.branch(range(1, len(controller.scans)))
-    lanes.batched = lanes.design.devices if len(folds.tests) <= lanes_worth_batching(lanes.design) else None
+    design = controller.design
+    batched = design.devices if len(folds.tests) <= lanes_worth_batching(design) else None
+    lanes = controller.branch(range(1, len(controller.scans)), batched=batched)
     # The best lam falls with the root of the rows, so a fold gets the lam that stands for the table's.
     stretch = sqrt(folds.counts[0].sum() / np.mean([counts.sum() for counts in folds.counts[1:]]))
     weights = np.concatenate(folds.tests) / np.sum(folds.tests)
@@ -69,7 +70,6 @@ def by_criterion(controller: Controller, method: str, observations: int) -> Choi
 
 
 def _choose(walk: "_Walk", lam: float) -> Choice:
-    walk.lanes.too_dear = too_dear
     while walk.try_lam(lam) and walk.next_gain() >= _SMALL_GAIN:
         lam *= _LAM_STEP
         if walk.lanes.search.frozen is not None:
@@ -90,7 +90,7 @@ class _Walk:
         observations: float,
         method: str,
     ) -> None:
-        self.lanes, self.losses_at, self.at_best = lanes, losses_at, lanes
+        self.lanes, self.losses_at, self.at_best = lanes.freezing_when(too_dear), losses_at, lanes
         self.weights, self.observations, self.method = weights, observations, method
         self.held_out = method not in ("bic", "ebic")
         self.lams: tuple[float, ...] = ()

@@ -1,6 +1,5 @@
 """One call from a table to a model."""
 
-from collections.abc import Set
 from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
@@ -9,21 +8,17 @@ import jax
 import numpy as np
 
 from jaxhllm.data.table import CountsLike, Dataset, TableLike, as_frame, read_table
-from jaxhllm.factors.terms import Term, in_order
+from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.options import Options, check_choice, check_count, check_number
-from jaxhllm.hierarchical.path import warn_unless_converged
-from jaxhllm.messages import warn
 from jaxhllm.model.model import Model
-from jaxhllm.model.report import ConvergenceWarning
 from jaxhllm.progress import Progress
 from jaxhllm.selection.choice import by_criterion, by_held_out_score
 from jaxhllm.selection.pruning import REFIT_SHARE, prune
 from jaxhllm.selection.splits import Folds, Observations
-from jaxhllm.statistics.existence import maximum_exists
-from jaxhllm.statistics.fit_terms import fit_columns
+from jaxhllm.selection.verdicts import checked
 
 Goal = Literal["prediction", "structure"]
 Select = Literal["auto", "cv", "holdout", "bic", "ebic"]
@@ -55,7 +50,7 @@ def fit(
     >>> fit(rows).terms
     [(0, 1), (0, 2), (1, 2), (0, 1, 2)]
     """
-    checked = Options.of(options)
+    settings = Options.of(options)
     check_choice("goal", goal, Goal)
     check_choice("select", select, Select)
     check_count("folds", folds, least=2)
@@ -63,18 +58,18 @@ def fit(
     if (lam is not None) + (select != "auto") + (validation is not None) > 1:
         raise ValueError("lam, select and validation are three ways to set lam. Pass only one of them.")
 
-    if refit and checked.tally is not None:
+    if refit and settings.tally is not None:
         raise ValueError("refit takes every penalty off, and a tally needs its prior. Pass only one of them.")
 
-    dataset = read_table(table, counts, missing=checked.missing)
-    held_out = None if validation is None else _read_validation(validation, counts, dataset, checked)
+    dataset = read_table(table, counts, missing=settings.missing)
+    held_out = None if validation is None else _read_validation(validation, counts, dataset, settings)
     dataset = dataset if held_out is None else _with_uncounted(dataset, held_out)
-    design, selection = Design(dataset, checked), None
+    design, selection = Design(dataset, settings), None
     if design.devices.across_processes and (lam is None or goal == "structure" or refit):
         raise ValueError(
             "Across processes, fit needs a lam, and can neither prune nor refit. Pass lam alone."
         )
-    if checked.penalty == "ridge" and select in ("bic", "ebic"):
+    if settings.penalty == "ridge" and select in ("bic", "ebic"):
         raise ValueError(
             f"select={select!r} counts terms, and penalty='ridge' keeps them all. Use select='cv'."
         )
@@ -97,27 +92,14 @@ def fit(
         (optimum,) = controller.fit([lam], slack=ROUGH if goal == "structure" else _slack(controller))
         terms = prune(controller, lam, observations().total) if goal == "structure" else optimum.scan.active
         if refit:
+            from jaxhllm.statistics.fit_terms import fit_columns
+
             model = fit_columns(design, [design.in_table(term) for term in in_order(terms)])
         else:
             if goal == "structure":
                 (optimum,) = controller.fit_terms(terms, [lam * REFIT_SHARE])
-            model = to_model(optimum, given_terms=goal == "structure")
-            model = _checked(model, design, optimum.scan.active if lam == 0 else design.forced)
+            (model,) = checked([to_model(optimum, given_terms=goal == "structure")], design)
     return Model(model.variables, model.factors, replace(model.report, selection=selection))
-
-
-def _checked(model: Model, design: Design, unpenalised: Set[Term]) -> Model:
-    """Warn if the fit did not converge, or if its unpenalised terms have no maximum to converge to."""
-    if unpenalised and maximum_exists(design, unpenalised) is False:
-        warn(
-            "The likelihood has no maximum: terms with no penalty can drive the probability of an empty cell "
-            "to zero. Use a positive lam, force fewer terms, or declare the cell impossible.",
-            ConvergenceWarning,
-        )
-        report = replace(model.report, converged=False, maximum_exists=False, proved="no terms")
-        return Model(model.variables, model.factors, report)
-    warn_unless_converged([model])
-    return model
 
 
 def _slack(controller: Controller) -> float:

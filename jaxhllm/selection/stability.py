@@ -13,6 +13,8 @@ from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.lanes import lanes_worth_batching
 from jaxhllm.hierarchical.options import Options, check_choice, check_count, check_number
+from jaxhllm.messages import warn
+from jaxhllm.model.report import ConvergenceWarning
 from jaxhllm.progress import Progress
 from jaxhllm.selection.choice import by_held_out_score
 from jaxhllm.selection.fit import Goal
@@ -51,7 +53,7 @@ def bootstrap_terms(
         raise ValueError("Processes cannot share a bootstrap. Pass jax.local_devices().")
     observations, random = Observations.of(design, dataset.counts), np.random.default_rng(checked.seed)
 
-    selected: Counter[Term] = Counter()
+    selected, unconverged = Counter[Term](), 0
     with jax.enable_x64(True), Progress(resamples, shown=progress) as bar:
         if lam is None:
             folds = Folds.split(design, observations, _FOLDS, "auto")
@@ -62,15 +64,21 @@ def bootstrap_terms(
         whole.fit([lam], slack=ROUGH)
         length = min(lanes_worth_batching(design), resamples)
         for done in range(0, resamples, length):
-            lanes = whole.branch([0] * length, [observations.resample(random) for _ in range(length)])
-            lanes.batched = design.devices
+            resampled = [observations.resample(random) for _ in range(length)]
+            lanes = whole.branch([0] * length, resampled, batched=design.devices)
             for lane, optimum in enumerate(lanes.fit([lam] * length)[: resamples - done]):
                 selected.update(
                     prune(lanes.branch([lane]), lam, observations.total)
                     if goal == "structure"
                     else optimum.scan.active
                 )
+                unconverged += not optimum.converged
                 bar.advance()
+    if unconverged:
+        warn(
+            f"{unconverged} of {resamples} fits did not converge. Raise max_steps, lam or tolerance.",
+            ConvergenceWarning,
+        )
 
     shares = {design.in_table(term): count / resamples for term, count in selected.items()}
     ranked = sorted(shares, key=lambda term: (-shares[term], len(term), term))

@@ -1,6 +1,5 @@
 """Fit given terms by maximum likelihood, with the figures that a statistician reads."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from math import prod
@@ -17,7 +16,7 @@ from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.limits import MAX_CELLS
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.refit import fit_unpenalised
-from jaxhllm.messages import approximately
+from jaxhllm.messages import approximately, warn
 from jaxhllm.model.effects import Coding
 from jaxhllm.model.goodness import goodness
 from jaxhllm.model.model import Model
@@ -256,4 +255,4 @@ def _warn(report: Report, cause: str | None) -> None:
             f"The fit did not converge (optimality {report.optimality:.1e}), and may have no maximum. "
             "Raise max_steps, drop a term, or use fit with a positive lam."
         )
-    warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    warn(message, ConvergenceWarning)
