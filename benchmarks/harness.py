@@ -33,9 +33,12 @@ def serve(work: Callable[..., Any]) -> None:
     """If this process was started by `in_fresh_process`, do the work and exit."""
     if sys.argv[1:2] == [_FLAG]:
         result = work(*sys.argv[2:])
-        unit = 2**30 if sys.platform == "darwin" else 2**20
-        print(json.dumps([result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit]))
+        print(json.dumps([result, peak_gigabytes()]))
         sys.exit()
+
+
+def peak_gigabytes(who: int = resource.RUSAGE_SELF) -> float:
+    return resource.getrusage(who).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
