@@ -20,3 +20,10 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield names
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_programs():
+    """The programs of all tests together would take more memory maps than Linux gives a process."""
+    yield
+    jax.clear_caches()

@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxhllm
 
 LAYERS = [
-    {"arrays", "messages", "progress", "datasets"},
+    {"arrays", "compiling", "messages", "progress", "datasets"},
     {"data"},
     {"factors"},
     {"solvers", "losses", "penalties", "inference"},

@@ -3,6 +3,7 @@ import pytest
 from oracles import convex_optimum, noisy_xor, random_counts
 
 import jaxhllm as hllm
+from jaxhllm.compiling import MOST_PROGRAMS, jit
 
 TABLE = random_counts((3, 2, 4, 2), seed=1)
 
@@ -74,3 +75,20 @@ def test_a_path_says_which_of_its_models_have_no_maximum(follow):
 def test_a_bootstrap_says_if_its_fits_ran_out_of_steps():
     with pytest.warns(hllm.ConvergenceWarning, match="2 of 2 fits did not converge"):
         hllm.bootstrap_terms(TABLE, counts="count", lam=0.001, resamples=2, max_steps=1)
+
+
+@pytest.mark.parametrize("loss", ["exact", "pseudo"])
+def test_tables_of_nearly_one_length_share_their_programs(loss, compilations):
+    table = noisy_xor(14, rows=900)
+    hllm.fit(table[:800], lam=0.1, loss=loss)
+    compilations.clear()
+    for rows in (801, 806, 815):
+        hllm.fit(table[-rows:], lam=0.1, loss=loss)
+    assert compilations == []
+
+
+def test_programs_are_forgotten_before_they_grow_too_many(compilations):
+    double = jit(lambda x: 2 * x)
+    for length in [1, 1, *range(2, MOST_PROGRAMS + 2), 1]:
+        assert double(np.ones(length)).sum() == 2 * length
+    assert len(compilations) == MOST_PROGRAMS + 2

@@ -14,7 +14,8 @@ from jaxhllm.hierarchical.problem import Problem
 _GROWTH = 3
 _MOST_SPARE = 2**21
 # Padding to the usual number of params costs a path about as much as one more compilation would.
-_FEWEST_PARAMS, _USUAL_PARAMS, _MOST_PARAMS = 2**11, 2**14, 2**17
+_FEWEST_PARAMS, _USUAL_PARAMS, _MOST_PARAMS = 2**13, 2**14, 2**17
+_FEWEST_IN_A_COPY = 2**8
 # Useful fits have no more params than this for each observation.
 _PARAMS_PER_OBSERVATION = 4
 # A param costs the solver about as much as this many cells of the table cost the loss.
@@ -81,9 +82,9 @@ class Capacity:
 def _first_lengths(design: Design) -> dict[str, int]:
     basis, variables = design.basis, len(design.columns)
     cells = len(design.rows.counts) * basis.features
-    observations = max(design.observations, len(design.rows.counts))
-    usual = np.clip(_PARAMS_PER_OBSERVATION * observations, _FEWEST_PARAMS, _USUAL_PARAMS)
-    budget = max(min(max(usual, cells / _CELLS_PER_PARAM), _MOST_PARAMS) / design.copies, _FEWEST_PARAMS / 8)
+    few = max(design.observations, len(design.rows.counts)) * _PARAMS_PER_OBSERVATION <= _FEWEST_PARAMS
+    usual = _FEWEST_PARAMS if few else _USUAL_PARAMS
+    budget = max(min(max(usual, cells / _CELLS_PER_PARAM), _MOST_PARAMS) / design.copies, _FEWEST_IN_A_COPY)
     is_ising = design.options.parameterization == "ising"
     pair_size = 1 if is_ising else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)
     # A membership costs the solver about as much as a param, so they share the budget.

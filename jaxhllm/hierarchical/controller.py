@@ -164,16 +164,16 @@ class Controller:
     def _run(
         self, rounds: Callable[[float], list[list[Solution]]], lams: Sequence[float], slack: float
     ) -> list[Optimum]:
-        tolerance, history = self._tolerance(lams), []
+        history = []
         if self.imputer:
             nearby = max(self._trail.last_lams, default=np.inf) <= _NEARBY * max(lams)
             for count in range(self.imputer.rounds // (2 if nearby else 1) // (2 if slack > 1 else 1) or 1):
                 # The last lam's solution is as good a start for EM as one more solve would give.
-                history += rounds(ROUGH * tolerance) if count or not nearby else []
+                history += rounds(self._tolerance(lams, ROUGH)) if count or not nearby else []
                 self.scans = [
                     scan.on(self.imputer.redraw(scan.problem, scan.params)[0]) for scan in self.scans
                 ]
-        history += rounds(slack * tolerance)
+        history += rounds(self._tolerance(lams, slack))
         self._trail = self._trail.then(lams, self.scans)
         return [
             Optimum(
@@ -186,8 +186,8 @@ class Controller:
             for scan, lam, own in zip(self.scans, lams, zip(*history, strict=True), strict=True)
         ]
 
-    def _tolerance(self, lams: Sequence[float]) -> float:
-        return fit_tolerance(self.design, min(lams))
+    def _tolerance(self, lams: Sequence[float], slack: float = 1.0) -> float:
+        return fit_tolerance(self.design, min(lams), slack)
 
     def _dtype(self, lams: Sequence[float]) -> np.dtype:
         return loss_dtype(self.design, _FLOAT64, self._tolerance(lams))
@@ -196,17 +196,20 @@ class Controller:
         working, tolerance, history = set(), np.inf, []
         while True:
             # Once the tolerance is final the set only grows, so the search ends.
-            settled, thorough = tolerance <= final, False
+            settled, thorough, scanned = tolerance <= final, False, lams
             if settled and not any(solution.converged for solution in history[-1]):
                 return history
             kept, least = (working, _NEGLIGIBLE * final) if settled else (self.active, None)
-            entering = self._entering(lams, kept, least, thorough)
+            entering = self._entering(scanned, kept, least, thorough)
             # A rough fit leaves out the stragglers whose joint pull is within its tolerance.
             if settled and _pull(entering) <= rough * final:
-                entering = self._entering(lams, kept, least, thorough := True)
+                # A term with no active sub-term that is strong enough to matter to it shows in any one fold.
+                thorough, scanned = True, lams[:1] if rough and min(lams) == max(lams) else lams
+                entering = self._entering(scanned, kept, least, thorough)
                 if _pull(entering) <= rough * final:
                     return history
-            nearly = self._entering([_NEARLY * lam for lam in lams], kept, None, thorough) if history else {}
+            nearby = [_NEARLY * lam for lam in scanned]
+            nearly = self._entering(nearby, kept, None, thorough) if history else {}
             working = self._grown(kept, list(entering), list(entering | nearly), settled)
             loose = min(_LOOSENESS * _pull(entering), tolerance / 2)
             tolerance = max(loose, final) if len(entering) > _MANY * len(working) else final
@@ -217,9 +220,9 @@ class Controller:
     def _entering(
         self, lams: Sequence[float], kept: Set[Term], least: float | None, thorough: bool
     ) -> dict[Term, float]:
-        """What enters in any lane, best first. A guess looks only at the lanes with the smallest lam."""
+        """What enters in the first lanes, one for each lam, best first. A guess tries only the smallest lam."""
         moves: dict[Term, float] = {}
-        for scan, lam in zip(self.scans, lams, strict=True):
+        for scan, lam in zip(self.scans, lams, strict=False):
             if least is not None or lam == min(lams):
                 for term, move in scan.entering(lam, kept, least=least, thorough=thorough).items():
                     moves[term] = max(move, moves.get(term, 0))

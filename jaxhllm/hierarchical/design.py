@@ -10,6 +10,8 @@ from typing import Literal, Self
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxhllm.arrays import pad_indices
+from jaxhllm.compiling import round_length
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.table import CountsLike, Dataset, TableLike, read_table
 from jaxhllm.data.variables import MISSING, Variables, listed, sorted_labels
@@ -26,7 +28,7 @@ from jaxhllm.losses.fields import FieldLoss
 from jaxhllm.losses.interface import Room
 from jaxhllm.losses.kernels import MAX_STATES
 from jaxhllm.losses.nonzeros import Nonzeros
-from jaxhllm.losses.rows import Rows
+from jaxhllm.losses.rows import Completions, Rows
 from jaxhllm.losses.states import StateLoss
 from jaxhllm.messages import approximately
 
@@ -253,7 +255,8 @@ class Design:
             raise ValueError(
                 "An incomplete row can only be completed by impossible cells. Drop it, or allow a cell."
             )
-        return replace(rows, completions=completions)
+        length = round_length(len(completions.row))
+        return replace(rows, completions=Completions(*(pad_indices(own, length) for own in completions)))
 
 
 def _level_counts(

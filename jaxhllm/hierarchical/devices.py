@@ -10,12 +10,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxhllm.arrays import pad
+from jaxhllm.compiling import round_length
 from jaxhllm.data.table import Dataset
 from jaxhllm.data.variables import MISSING, Variables, listed, sorted_labels
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.sharding import AXIS, last_axis
 
 Value = TypeVar("Value")
+
+# Beside a fit to more rows than this, one more compilation is nothing.
+_MANY_ROWS = 2**16
 
 
 class Devices:
@@ -66,13 +70,14 @@ class Devices:
         return replace(dataset, variables=variables, codes=codes, incomplete=sum(incomplete))
 
     def evened(self, rows: Rows) -> Rows:
-        """Padded with uncounted copies of a row, so that every device of every process has equally many."""
-        if self.mesh is None:
-            return rows
-        share, count = len(self.mesh.local_devices), len(rows.counts)
+        """Padded with uncounted copies of a row, to a round length that every device has an equal share of."""
+        count, share = len(rows.counts), 1 if self.mesh is None else len(self.mesh.local_devices)
         if len(set(self.gather(share))) > 1:
             raise ValueError("Every process must bring the same number of devices.")
-        length = share * -(-max(self.gather(count)) // share)
+        length = max(self.gather(count))
+        length = share * -(-(length if length > _MANY_ROWS else round_length(length)) // share)
+        if length == count:
+            return replace(rows, mesh=self.mesh)
         source = np.minimum(np.arange(length), count - 1)
         covariates = None if rows.covariates is None else rows.covariates[:, source]
         return replace(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhllm.arrays import pad
+from jaxhllm.compiling import jit
 from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.layout import monomials
 from jaxhllm.factors.term_arrays import Terms, face_keys, keys, orders, places
@@ -182,12 +183,12 @@ def _add_sub_terms(table: Float[np.ndarray, "parents variables"], parents: Terms
                 table[batch] += table[rows[batch, axis]]
 
 
-@jax.jit
+@jit
 def _grid_gradient(loss: StateLoss, coefficients: Array, rows: Rows) -> tuple[Array, Array]:
     return loss.grid_gradient(coefficients, rows)
 
 
-@jax.jit
+@jit
 def _extension_gradients(loss: FieldLoss, coefficients: Array, rows: Rows, parents: Array) -> Array:
     """Where a monomial has copies, the norm over them."""
     gradients = loss.extension_gradients(coefficients, rows, parents)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jaxhllm.arrays import AnyArray, as_array, take
+from jaxhllm.compiling import jit
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.options import SolverName
@@ -61,7 +62,7 @@ class Solution(eqx.Module):
     steps: Int[Array, ""]
 
 
-@jax.jit
+@jit
 def find_optimum(
     objective: Objective,
     rows: Rows,
@@ -77,7 +78,7 @@ def find_optimum(
     return replace(_optimum(objective, rows, strengths, allowed, start, settings), lam=lam)
 
 
-@jax.jit
+@jit
 def nan_if_negative(solution: Solution, *inputs: Array) -> Solution:
     """Compiled code cannot raise, so this is what a traced negative strength or count gives."""
     valid = jnp.min(jnp.concatenate([jnp.ravel(each) for each in inputs])) >= 0

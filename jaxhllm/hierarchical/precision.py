@@ -23,11 +23,13 @@ def solve_tolerance(design: Design, dtype: np.dtype) -> float:
     return design.options.tolerance or (_FLOAT32_TOLERANCE if dtype == np.float32 else _TIGHTEST)
 
 
-def fit_tolerance(design: Design, lam: float) -> float:
-    """The default of `fit`, which is enough for an objective that is right to about seven digits."""
-    if design.options.tolerance is None and (design.grid_work > _FEW_STATES or design.imputes):
-        return float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))
-    return solve_tolerance(design, np.dtype(float))
+def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
+    """`slack` times the default of `fit`, which is enough for an objective that is right to about seven digits."""
+    if design.options.tolerance is not None:
+        return slack * design.options.tolerance
+    if design.grid_work > _FEW_STATES or design.imputes:
+        return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))
+    return _TIGHTEST if slack == 1 else slack * _FLOOR
 
 
 def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dtype:

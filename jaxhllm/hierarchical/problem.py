@@ -13,6 +13,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jaxhllm.arrays import NOWHERE, AnyArray, as_array, namespace, sum_by
+from jaxhllm.compiling import jit
 from jaxhllm.data.table import CountsLike, TableLike, read_table, with_features
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import all_terms, closure
@@ -235,7 +236,7 @@ def _dtype(problem: Problem) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(problem.objective.curvatures.dtype))
 
 
-@jax.jit
+@jit
 def mean_loss(objective: Objective, rows: Rows, params: Float[AnyArray, " params"]) -> Float[Array, ""]:
     return objective.smooth_part(rows)(jnp.asarray(params))[0]
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm.arrays import NOWHERE, AnyArray, ragged, starts, take
+from jaxhllm.compiling import jit
 from jaxhllm.inference.elimination import draw
 from jaxhllm.inference.graph import FactorGraph, Tally
 
@@ -57,7 +58,7 @@ def schedule(graph: FactorGraph) -> tuple[Colours, ...]:
     )
 
 
-@jax.jit
+@jit
 def sweep(
     schedule: Sequence[Colours],
     values: Float[AnyArray, " cells"],

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxhllm.compiling import jit
 from jaxhllm.losses.chunks import in_chunks
 from jaxhllm.losses.conditionals import conditional_logits, possible_levels
 from jaxhllm.losses.fields import FieldLoss
@@ -13,7 +14,7 @@ from jaxhllm.losses.rows import Rows
 _RULED_OUT = -1e4
 
 
-@jax.jit
+@jit
 def resample(
     loss: FieldLoss,
     coefficients: Float[Array, " coefficients"],

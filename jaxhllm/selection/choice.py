@@ -23,7 +23,8 @@ from jaxhllm.selection.splits import Folds
 
 _LAM_STEP = 0.6
 _MOST_LAMS = 30
-# The walk ends after this many lams in a row that are worse than the best, or one that is clearly worse.
+# The walk ends after this many lams in a row that are worse than the best, or one that is clearly worse
+# or has more parameters than there are observations.
 _PATIENCE, _CRITERION_PATIENCE = 2, 3
 _CLEARLY = 2.0
 # It also ends when the next lam promises less than this share of the score's standard error, or in
@@ -112,7 +113,11 @@ class _Walk:
         elif self.lanes.active > self.lanes.design.forced:
             worse_by = self.scores[-1] - min(self.scores)
             clearly = self.held_out and worse_by > _CLEARLY * self._error(losses - self.losses[self.best])
-            if clearly or since_best >= (_PATIENCE if self.held_out else _CRITERION_PATIENCE):
+            if (
+                clearly
+                or self._saturated()
+                or since_best >= (_PATIENCE if self.held_out else _CRITERION_PATIENCE)
+            ):
                 return False
         return len(self.lams) < _MOST_LAMS
 
@@ -147,6 +152,12 @@ class _Walk:
         errors = tuple(self._error(each - self.losses[self.best]) for each in self.losses)
         selection = Selection(method=self.method, lams=self.lams, scores=self.scores, errors=errors)
         return Choice(selection, self.lams[self.best], self.at_best)
+
+    def _saturated(self) -> bool:
+        """With more parameters than observations, a score that has turned does not turn back."""
+        design = self.lanes.design
+        parameters = design.degrees_of_freedom(list(self.lanes.scans[0].active)).sum()
+        return parameters > max(design.observations, len(design.rows.counts))
 
     def _may_beat(self, rival: "_Walk") -> bool:
         """Whether this walk has passed the rival's best, or at that lam will lead by a standard error."""

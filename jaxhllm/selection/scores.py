@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from math import comb, log
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxhllm.compiling import jit
 from jaxhllm.factors.terms import Term, in_order
 from jaxhllm.hierarchical.controller import Controller
 from jaxhllm.hierarchical.design import Design
@@ -41,6 +41,6 @@ def appearances(design: Design, terms: Collection[Term]) -> Int[np.ndarray, " te
     return np.array([len(term) if design.loss_name == "pseudo" else 1 for term in terms], np.int64)
 
 
-@jax.jit
+@jit
 def _row_losses(loss: Loss, coefficients: Array, rows: Rows) -> Array:
     return loss.row_losses(coefficients, rows)

@@ -31,8 +31,8 @@ class Observations:
     @classmethod
     def of(cls, design: Design, table_counts: Float[np.ndarray, " table_rows"]) -> Self:
         counts = np.asarray(design.rows.counts)
-        is_contingency_table = len(table_counts) == len(counts) >= design.basis.states / 2
-        if is_contingency_table and len(counts) > 1 and counts.sum() < 1.01:
+        is_contingency_table = len(table_counts) == design.row_places.max() + 1 >= design.basis.states / 2
+        if is_contingency_table and len(table_counts) > 1 and counts.sum() < 1.01:
             raise ValueError(
                 "The counts are proportions, which do not tell how much evidence there is. "
                 "Multiply them by the number of observations, or pass lam alone."

@@ -1,0 +1,47 @@
+"""Compile few programs, and keep only so many."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# On a CPU a solver's program takes about 500 memory maps, and Linux ends a process that wants over 65,530.
+MOST_PROGRAMS = 24
+_SMALLEST_STEP, _STEPS_TO_DOUBLE = 64, 16
+
+
+def jit(function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
+    """`jax.jit` for a large program that meets a new shape with every table. It forgets them now and then."""
+    programs = 0
+
+    @wraps(function)
+    def counted(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        nonlocal programs
+        programs += 1
+        return function(*arguments, **keywords)
+
+    compiled = jax.jit(counted, **options)
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        nonlocal programs
+        if programs >= MOST_PROGRAMS:
+            compiled.clear_cache()
+            programs = 0
+        return compiled(*arguments, **keywords)
+
+    return call
+
+
+def round_length(length: int) -> int:
+    """A slightly larger length that others nearby share, so that their arrays share a program.
+
+    >>> [round_length(length) for length in (1, 700, 704, 10_000)]
+    [64, 704, 704, 10240]
+    """
+    step = max(_SMALLEST_STEP, 2 ** (length.bit_length() - 1) // _STEPS_TO_DOUBLE)
+    return step * -(-length // step)
