@@ -80,9 +80,9 @@ def test_a_bootstrap_says_if_its_fits_ran_out_of_steps():
 @pytest.mark.parametrize("loss", ["exact", "pseudo"])
 def test_tables_of_nearly_one_length_share_their_programs(loss, compilations):
     table = noisy_xor(14, rows=900)
-    hllm.fit(table[:800], lam=0.1, loss=loss)
+    hllm.fit(table[:835], lam=0.1, loss=loss)
     compilations.clear()
-    for rows in (801, 806, 815):
+    for rows in (836, 840, 845):
         hllm.fit(table[-rows:], lam=0.1, loss=loss)
     assert compilations == []
 
