@@ -144,8 +144,24 @@ def test_the_lasso_gives_a_signed_matrix_whose_false_edges_are_faint(counts):
         np.testing.assert_allclose(weights, expected + expected.T, atol=0.3)
 
 
-def test_camel_gives_greedy_edges_their_own_odds_ratios(counts):
+def test_by_default_camel_keeps_the_marginals_of_a_ring(counts):
     model = hllm.graphs.camel(STATES, counts=counts)
+    for a, b in RING:
+        shares = (pd.crosstab(STATES[a], STATES[b], counts, aggfunc="sum") + 0.25) / 5001
+        np.testing.assert_allclose(model.marginal([a, b]), shares.to_numpy().ravel(), atol=1e-6)
+
+
+def test_a_narrow_graph_on_a_wide_table_keeps_its_marginals():
+    table = pd.DataFrame((np.random.default_rng(0).random((1000, 24)) < 0.15).cumsum(axis=1) % 2)
+    model = hllm.graphs.separators(table)
+    assert model.report.loss == "exact"
+    assert (10, 11) in model.terms
+    shares = (pd.crosstab(table[10], table[11]) + 0.25) / 1001
+    np.testing.assert_allclose(model.marginal([10, 11]), shares.to_numpy().ravel(), atol=1e-6)
+
+
+def test_camel_gives_edges_their_own_odds_ratios(counts):
+    model = hllm.graphs.camel(STATES, RING, counts=counts)
     table = pd.crosstab(STATES[0], STATES[4], counts, aggfunc="sum").to_numpy() + 0.25
     assert model.terms == list(RING)
     assert hllm.graphs.adjacency(model).loc[0, 4] == pytest.approx(

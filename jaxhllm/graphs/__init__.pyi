@@ -1,15 +1,15 @@
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .conjunctions import induction as induction
-from .entropy import camel as camel
 from .entropy import maximum_entropy as maximum_entropy
-from .entropy import piecewise as piecewise
 from .gaussian import GaussianGraph as GaussianGraph
 from .gaussian import decompose_covariance as decompose_covariance
 from .gaussian import gaussian_separators as gaussian_separators
 from .lasso import NodewisePath as NodewisePath
 from .lasso import nodewise as nodewise
 from .lasso import nodewise_path as nodewise_path
+from .local import camel as camel
+from .local import piecewise as piecewise
 from .neighbours import greedy as greedy
 from .orders import dependence_by_order as dependence_by_order
 from .separation import separators as separators

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxhllm import graphs
-from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, as_frame, read_table
+from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.graphs.study import Study
 from jaxhllm.hierarchical.options import check_choice, check_count
@@ -21,7 +21,7 @@ from jaxhllm.model.answers import decode
 from jaxhllm.model.model import Model
 from jaxhllm.progress import Progress
 from jaxhllm.selection.fit import fit
-from jaxhllm.selection.splits import Folds
+from jaxhllm.selection.splits import Folds, read_validation
 
 # It takes a table, and `counts` and `missing` as keywords.
 Learner = Callable[..., Model]
@@ -85,7 +85,7 @@ def compare(
             "validation and cross_validate are two ways to hold rows out. Pass only one of them."
         )
     else:
-        splits = [((study.dataset.codes, study.dataset.counts), _read_validation(validation, counts, study))]
+        splits = [((study.dataset.codes, study.dataset.counts), _validation_part(validation, counts, study))]
         weights = splits[0][1][1]
         scored = weights.sum() if (weights == np.rint(weights)).all() else len(weights)
     variables = study.design.variables
@@ -147,11 +147,8 @@ def _split(study: Study, folds: int, select: str) -> tuple[list[tuple[Part, Part
     return list(zip(trains, tests, strict=True)), split.scored
 
 
-def _read_validation(validation: TableLike, counts: CountsLike, study: Study) -> Part:
-    variables = study.design.variables
-    frame = as_frame(validation, variables)
-    own_counts = counts if np.ndim(counts) == 0 and counts in frame.columns else None
-    rows = read_table(frame, own_counts, variables, missing=study.design.options.missing)
+def _validation_part(validation: TableLike, counts: CountsLike, study: Study) -> Part:
+    rows = read_validation(validation, counts, study.design.variables, study.design.options.missing)
     return rows.codes[rows.counts > 0], rows.counts[rows.counts > 0]
 
 

@@ -66,6 +66,10 @@ class Junction:
         places, _, first = self._clique(scope)
         return first, cells_within(scope, [self.order[each] for each in places], self.sizes)
 
+    @property
+    def cliques(self) -> list[Term]:
+        return [tuple(sorted(self.order[place] for place in places)) for places, _, _ in self._layout]
+
     def cells_around(self, scope: Term) -> int:
         return prod(self._clique(scope)[1])
 

@@ -82,7 +82,7 @@ def nodewise(
     chosen = choose(cases)
     details = {"rule": rule, **({"gamma": gamma} if lam is None else {"lam": lam})}
     if refit:
-        return study.fitted(chosen.edges(rule), "nodewise", **details)
+        return study.fitted(cases, chosen.edges(rule), "nodewise", **details)
 
     edges = {edge: chosen.table(*edge) for edge in sorted(chosen.edges(rule))}
     mains, objective = _main_effects(cases, edges, study.design.pseudo_count / study.design.observations)

@@ -50,8 +50,8 @@ def greedy(
         return greedy_edges(cases, rule=rule, threshold=threshold, backward=backward, max_degree=max_degree)
 
     study = Study.read(table, counts, missing, loss=loss, seed=seed)
-    edges = learn(study.completed(learn))
-    return study.fitted(edges, "greedy", rule=rule, threshold=threshold or "extended BIC")
+    cases = study.completed(learn)
+    return study.fitted(cases, learn(cases), "greedy", rule=rule, threshold=threshold or "extended BIC")
 
 
 def greedy_edges(

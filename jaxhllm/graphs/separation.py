@@ -64,9 +64,10 @@ def separators(
         return inseparable(tests, max_size, among)
 
     study = Study.read(table, counts, missing, loss=loss, seed=seed)
-    edges, searched = learn(study.completed(lambda cases: learn(cases)[0]))
+    cases = study.completed(lambda cases: learn(cases)[0])
+    edges, searched = learn(cases)
     level = {"alpha": alpha} if threshold is None else {"threshold": threshold}
-    return study.fitted(edges, "separators", test=test, max_size=max_size, among=searched, **level)
+    return study.fitted(cases, edges, "separators", test=test, max_size=max_size, among=searched, **level)
 
 
 def check_separation(max_size: int, alpha: float, threshold: float | None, among: Among) -> None:

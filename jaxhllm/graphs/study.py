@@ -1,6 +1,6 @@
 """What the learners of edges share: the rows that they see, and the way from edges to a model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import comb
@@ -13,6 +13,8 @@ from jaxtyping import Float, Int
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.terms import Term
+from jaxhllm.graphs.matching import Method, affordable, match
+from jaxhllm.graphs.targets import Target, count_cells
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.export import to_model
@@ -29,6 +31,8 @@ Rule = Literal["and", "or"]
 _RIDGE = 0.5
 # Missing cells are drawn from the model of the last edges, and the edges learned again, this often at most.
 _MOST_ROUNDS = 4
+# An exact fit that takes this share of its limits lasts some seconds.
+_QUICK_SHARE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,13 +117,40 @@ class Study:
                 cases = self.cases(controller.scans[0].problem.rows)
         return cases
 
-    def fitted(self, edges: Iterable[Term], learner: str, **details: float | str) -> Model:
-        """The model with these edges, whose weights maximise the likelihood under a weak ridge."""
+    def fitted(self, cases: Cases, edges: set[Term], learner: str, **details: float | str) -> Model:
+        """The model with these edges, whose weights maximise the likelihood under a weak ridge or smoothing."""
+        design, scopes = self.design, sorted(map(self.design.in_table, edges))
+        # With next to no penalty, the pseudo-likelihood can put most of the mass on states far from every row.
+        doubtful = design.options.loss == "auto" and design.loss_name == "pseudo"
+        if doubtful and affordable(design.variables.sizes, scopes, _QUICK_SHARE):
+            return self.matched(cases, scopes, "exact", learner, **details)
         with jax.enable_x64(True):
-            (optimum,) = Controller(self.design).fit_terms(set(edges), [_RIDGE / self.observations])
+            (optimum,) = Controller(self.design).fit_terms(edges, [_RIDGE / self.observations])
             model = to_model(optimum, given_terms=True)
         report = replace(model.report, learner=learner, details=tuple(details.items()), search="")
         return checked(Model(model.variables, model.factors, report))
+
+    def matched(
+        self, cases: Cases, scopes: list[Term], method: Method, learner: str, **details: float | str
+    ) -> Model:
+        """The model with the rows' marginals on these scopes, which count positions in the user's table.
+
+        One observation is spread over each table, which keeps them consistent and their weights finite.
+        """
+        variables = self.design.variables
+        codes = np.zeros((len(variables), len(cases.shares)), np.int16)
+        codes[self.design.columns] = cases.codes
+        alone = [(column,) for column in sorted(set(range(len(variables))).difference(*scopes))]
+        targets = []
+        for scope in dict.fromkeys(scopes + alone):
+            counts = count_cells(codes, cases.shares * cases.observations, scope, variables.sizes)
+            name = f"the marginal of {variables.named(scope)!r}"
+            targets.append(Target(name, scope, (counts + 1 / len(counts)) / (counts.sum() + 1)))
+        model = match(variables, targets, 0.0, method)
+        kept = ("objective", "converged", "optimality", "steps", "loss")
+        fields = {name: getattr(model.report, name) for name in kept}
+        report = self.report(learner=learner, details=tuple(details.items()), **fields)
+        return Model(variables, model.factors, report)
 
     def report(self, **fields: Any) -> Report:
         design = self.design

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxhllm.arrays import chunks
 from jaxhllm.data.table import (
     MAX_FRACTIONS,
     MAX_WHOLE_NUMBERS,
@@ -19,7 +20,6 @@ from jaxhllm.data.table import (
     split_counts,
 )
 from jaxhllm.data.variables import listed, plain
-from jaxhllm.graphs.pairs import chunks
 from jaxhllm.latent.em import Maximum, Points, Settings, maximise, nearby_columns
 from jaxhllm.latent.gaussian import GaussianTree, Numbers, as_numbers, by_node
 from jaxhllm.latent.information import Distances, Square, between_numbers, require_observations

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxhllm.arrays import chunks
 from jaxhllm.data.table import TableLike, as_frame
 from jaxhllm.data.variables import Variables, listed
-from jaxhllm.graphs.pairs import chunks
 from jaxhllm.hierarchical.options import check_count
 from jaxhllm.latent.propagation import Conditioned, Forest, PerNode
 from jaxhllm.model import topology

@@ -6,8 +6,8 @@ from itertools import combinations_with_replacement
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxhllm.arrays import ragged
-from jaxhllm.graphs.pairs import PairTables, chunks
+from jaxhllm.arrays import chunks, ragged
+from jaxhllm.graphs.pairs import PairTables
 from jaxhllm.model.topology import SMALLEST_CORRELATION, canonical_correlations
 
 Square = Float[np.ndarray, "nodes nodes"]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxhllm.data.table import CountsLike, Dataset, TableLike, as_frame, read_table
+from jaxhllm.data.table import CountsLike, Dataset, TableLike, read_table
 from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
@@ -17,7 +17,7 @@ from jaxhllm.model.model import Model
 from jaxhllm.progress import Progress
 from jaxhllm.selection.choice import by_criterion, by_held_out_score
 from jaxhllm.selection.pruning import REFIT_SHARE, prune
-from jaxhllm.selection.splits import Folds, Observations
+from jaxhllm.selection.splits import Folds, Observations, read_validation
 from jaxhllm.selection.verdicts import checked
 
 Goal = Literal["prediction", "structure"]
@@ -62,7 +62,11 @@ def fit(
         raise ValueError("refit takes every penalty off, and a tally needs its prior. Pass only one of them.")
 
     dataset = read_table(table, counts, missing=settings.missing)
-    held_out = None if validation is None else _read_validation(validation, counts, dataset, settings)
+    held_out = (
+        None
+        if validation is None
+        else read_validation(validation, counts, dataset.variables, settings.missing)
+    )
     dataset = dataset if held_out is None else _with_uncounted(dataset, held_out)
     design, selection = Design(dataset, settings), None
     if design.devices.across_processes and (lam is None or goal == "structure" or refit):
@@ -105,14 +109,6 @@ def fit(
 def _slack(controller: Controller) -> float:
     """A fit over frozen terms is no exact optimum anyway, so it is solved to five digits and not seven."""
     return 1 if controller.search.frozen is None or controller.design.options.tolerance else 10
-
-
-def _read_validation(
-    validation: TableLike, counts: CountsLike, training: Dataset, options: Options
-) -> Dataset:
-    frame = as_frame(validation, training.variables)
-    own_counts = counts if np.ndim(counts) == 0 and counts in frame.columns else None
-    return read_table(frame, own_counts, training.variables, missing=options.missing)
 
 
 def _with_uncounted(dataset: Dataset, extra: Dataset) -> Dataset:

@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, as_frame, read_table
+from jaxhllm.data.variables import Variables
 from jaxhllm.hierarchical.design import Design
 
 # Up to this many observations are dealt out one by one, so that folds are equal in size.
@@ -109,3 +111,12 @@ class Folds:
         training = np.asarray(design.rows.counts)
         test = np.bincount(design.row_places[-len(counts) :], counts, len(training))
         return cls("validation", [training, training], [test], max(counts.sum(), len(counts)))
+
+
+def read_validation(
+    table: TableLike, counts: CountsLike, variables: Variables, missing: MissingPolicy
+) -> Dataset:
+    """Rows to score on. They are weighted only if they have the training table's column of `counts`."""
+    frame = as_frame(table, variables)
+    own_counts = counts if np.ndim(counts) == 0 and counts in frame.columns else None
+    return read_table(frame, own_counts, variables, missing=missing)

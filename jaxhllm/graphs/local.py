@@ -1,0 +1,102 @@
+"""Piecewise training and CAMEL, as learners from rows."""
+
+from bisect import bisect
+from collections.abc import Hashable, Iterable, Sequence
+from math import prod
+
+import numpy as np
+
+from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
+from jaxhllm.factors.terms import Term, closure
+from jaxhllm.graphs.junction import Junction
+from jaxhllm.graphs.matching import Method
+from jaxhllm.graphs.neighbours import greedy_edges
+from jaxhllm.graphs.pairs import pair_tables
+from jaxhllm.graphs.spanning import maximum_spanning_forest
+from jaxhllm.graphs.study import Cases, Study
+from jaxhllm.graphs.targets import (
+    find_scopes,
+)
+from jaxhllm.model.model import Model
+
+Terms = Iterable[Sequence[Hashable]] | int | None
+
+# A clique's table is fitted cell by cell, so each cell needs this many observations on average.
+_OBSERVATIONS_PER_CELL, _MOST_CELLS = 40, 2**12
+
+
+def piecewise(
+    table: TableLike,
+    terms: Terms = None,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    seed: int = 0,
+) -> Model:
+    """Fit each term to its own counts, as if there were no other. The default terms are those of `camel`.
+
+    `terms` is a list of tuples of names, or an order. A column in several terms is counted in each, so the
+    model is too sure of its commonest level.
+
+    >>> piecewise([[0, 0], [0, 1], [1, 1]], [(0, 1)]).terms
+    [(0, 1)]
+    """
+    return _from_rows(Study.read(table, counts, missing, loss="pseudo", seed=seed), terms, "piecewise")
+
+
+def camel(
+    table: TableLike,
+    terms: Terms = None,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    bethe: bool = True,
+    seed: int = 0,
+) -> Model:
+    """`piecewise`, with terms that agree where they overlap, and with `bethe` count their overlap once.
+
+    The Bethe form is exact if the terms form a junction tree. Short, strong cycles spoil it, and it then warns.
+    So the default terms are the small cliques of a junction tree over the strongest edges that `greedy` finds.
+
+    >>> model = camel([[0, 0, 1], [0, 1, 1], [1, 1, 0]] * 1000, [(0, 1), (1, 2)])
+    >>> model.marginal(1).round(3).tolist()
+    [0.333, 0.667]
+    """
+    study = Study.read(table, counts, missing, loss="pseudo", seed=seed)
+    return _from_rows(study, terms, "bethe" if bethe else "camel")
+
+
+def _from_rows(study: Study, terms: Terms, method: Method) -> Model:
+    design, variables = study.design, study.design.variables
+    if terms is None:
+        cases = study.completed(greedy_edges)
+        scopes = [design.in_table(clique) for clique in _small_cliques(cases, greedy_edges(cases))]
+    else:
+        scopes = [tuple(sorted(scope)) for scope in find_scopes(variables, terms)]
+        edges = {
+            term for term in closure(design.find(variables.named(own)) for own in scopes) if len(term) == 2
+        }
+        cases = study.completed(lambda _: edges)
+    return study.matched(cases, scopes, method, "piecewise" if method == "piecewise" else "camel")
+
+
+def _small_cliques(cases: Cases, edges: set[Term]) -> list[Term]:
+    """The cliques of these edges' best forest, and of as many more, strongest first, as keep them small."""
+    sizes, strengths = cases.sizes.tolist(), np.zeros((len(cases.sizes),) * 2)
+    information = pair_tables(cases.codes.T, sizes, cases.shares).mutual_information()
+    for edge in edges:
+        strengths[edge] = information[edge]
+    forest = [tuple(edge) for edge in maximum_spanning_forest(strengths).tolist()]
+    others = sorted(edges.difference(forest), key=lambda edge: (-strengths[edge], edge))
+    most = min(cases.observations / _OBSERVATIONS_PER_CELL, _MOST_CELLS)
+
+    def cliques(count: int) -> list[Term] | None:
+        junction = Junction.of(sizes, forest + others[:count], len(sizes) * _MOST_CELLS)
+        if junction is None:
+            return None
+        found = [clique for clique in junction.cliques if len(clique) > 1]
+        small = all(len(own) == 2 or prod(sizes[column] for column in own) <= most for own in found)
+        return found if small else None
+
+    count = bisect(range(1, len(others) + 1), False, key=lambda count: cliques(count) is None)
+    return (count and cliques(count)) or forest

@@ -1,0 +1,196 @@
+"""Fit weights so that a model meets given marginals and moments."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+from scipy.sparse import block_diag, csr_array, eye_array, vstack
+
+from jaxhllm.data.variables import MISSING, Variables
+from jaxhllm.factors.tensors import Factors, pack_tables
+from jaxhllm.factors.terms import Term
+from jaxhllm.graphs.clusters import Clusters
+from jaxhllm.graphs.dual import Dual, DualFit, indicators
+from jaxhllm.graphs.junction import Junction
+from jaxhllm.graphs.targets import (
+    ROUNDING,
+    Target,
+    count_cells,
+)
+from jaxhllm.hierarchical.constraints import as_factors
+from jaxhllm.inference import exact
+from jaxhllm.inference.engine import Engine
+from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.messages import warn
+from jaxhllm.model.model import Model
+from jaxhllm.model.report import ConvergenceWarning, Report
+
+Method = Literal["exact", "piecewise", "camel", "bethe"]
+
+# The cells of all cliques, and of each target's clique: twenty binary columns with all their pairs.
+MAX_EXACT_CELLS, MAX_EXACT_WORK = 2**21 + 2**10, 2**26
+_TOLERANCE = 1e-9
+# No entropy is negative, so a dual objective below this proves that the targets cannot be met.
+_IMPOSSIBLE = -1e-6
+_MOST_BETHE_ROUNDS, _BETHE_SETTLED = 500, 1e-7
+_MOST_NAMED = 12
+# This many draws tell a share to about 0.02, so a miss of 0.1 is no accident.
+_DRAWS, _SWEEPS, _FAR = 1000, 50, 0.1
+
+
+def match(variables: Variables, targets: list[Target], slack: float, method: Method) -> Model:
+    """The model of greatest entropy that meets the targets, exactly or by a local form."""
+    problem = _Problem(variables.sizes, targets, slack, method)
+    found = problem.solve()
+    if found.objective < _IMPOSSIBLE or found.error > ROUNDING:
+        problem = _Problem(variables.sizes, targets, slack + ROUNDING, method)
+        found = problem.solve()
+    if found.objective < _IMPOSSIBLE:
+        raise ValueError(_contradiction(variables.sizes, targets, slack + ROUNDING, method))
+    if method == "piecewise":
+        found = problem.solve(agreeing=False)
+    elif method == "bethe":
+        found = problem.with_bethe_entropy(found)
+    if found.error > ROUNDING:
+        warn(
+            f"The marginals and moments were met only to within {found.error:.1e}, and may contradict each other. "
+            "Check them, or pass a slack.",
+            ConvergenceWarning,
+        )
+    report = Report(
+        learner="maximum_entropy",
+        details=(("method", method), ("slack", slack)),
+        lam=slack,
+        objective=found.objective,
+        converged=found.error <= ROUNDING,
+        optimality=found.error,
+        steps=found.steps,
+        loss=method,
+        observations=0.0,
+    )
+    model = Model(variables, problem.factors(found), report)
+    if method != "exact":
+        _warn_if_far(model, targets, slack, method)
+    return model
+
+
+def _warn_if_far(model: Model, targets: list[Target], slack: float, method: Method) -> None:
+    """Local tables can meet every target while the joint distribution is far from them, so draw from that."""
+    sizes = model.variables.sizes
+    graph, blank = FactorGraph.of(model.factors, sizes), np.full((1, len(sizes)), MISSING)
+    if exact.log_weights(graph, blank)[0][0] == -np.inf:
+        raise ValueError(_contradiction(sizes, targets, 0.0, "exact"))
+    codes = Engine(graph, sweeps=_SWEEPS).draws(blank, _DRAWS).values.T
+
+    def miss(target: Target) -> float:
+        shares = count_cells(codes, np.full(_DRAWS, 1 / _DRAWS), target.scope, sizes)
+        if target.values is None:
+            return np.abs(shares - target.means).max() - slack
+        return (abs(target.values @ shares - target.means[0]) - slack) / (np.ptp(target.values) or 1)
+
+    if miss(worst := max(targets, key=miss)) > _FAR:
+        warn(
+            f"The {method!r} approximation is poor here: the model misses {worst.name} by about "
+            f"{miss(worst):.0%} of its range. Use method='exact', or fit_terms if you have rows.",
+            UserWarning,
+        )
+
+
+def _contradiction(sizes: Sequence[int], targets: list[Target], slack: float, method: Method) -> str:
+    """Name targets that cannot hold together, found by leaving out ever smaller runs of them."""
+    length = len(targets)
+    while length > 1:
+        length = (length + 1) // 2
+        for first in reversed(range(0, len(targets), length)):
+            rest = targets[:first] + targets[first + length :]
+            if rest and _Problem(sizes, rest, slack, method).solve().objective < _IMPOSSIBLE:
+                targets = rest
+    names = ", ".join(target.name for target in targets[:_MOST_NAMED])
+    more = f" and {len(targets) - _MOST_NAMED} more" * (len(targets) > _MOST_NAMED)
+    return (
+        f"These contradict each other, since no distribution has them all: {names}{more}. "
+        "Correct or drop one of them, or allow for error with a larger slack."
+    )
+
+
+def affordable(sizes: Sequence[int], scopes: list[Term], share: float = 1.0) -> Junction | None:
+    """The cliques for an exact fit, if it takes at most this share of the limits."""
+    junction = Junction.of(sizes, scopes, int(share * MAX_EXACT_CELLS))
+    if junction is None or sum(map(junction.cells_around, scopes)) > share * MAX_EXACT_WORK:
+        return None
+    return junction
+
+
+def _junction(sizes: Sequence[int], scopes: list[Term]) -> Junction:
+    if (junction := affordable(sizes, scopes)) is None:
+        raise ValueError(
+            f"These {len(sizes)} columns are too densely linked for an exact fit, whose limit is about that of "
+            "all pairs of twenty binary columns. Use fewer marginals, or method='bethe' if the dependences are weak."
+        )
+    return junction
+
+
+class _Problem:
+    def __init__(self, sizes: Sequence[int], targets: list[Target], slack: float, method: Method) -> None:
+        self.sizes, self.targets, self.slack = sizes, targets, slack
+        scopes = [target.scope for target in targets]
+        self.space = _junction(sizes, scopes) if method == "exact" else Clusters(sizes, scopes)
+        values = [
+            eye_array(len(own.means)) if own.values is None else csr_array(own.values[None])
+            for own in targets
+        ]
+        self.values: Any = block_diag(values, format="csr")
+        cells = indicators(map(self.space.home, scopes), self.space.cells)
+        means = np.concatenate([target.means for target in targets])
+        is_share = np.concatenate([np.full(len(target.means), target.values is None) for target in targets])
+        # An empty cell would need an infinite weight, so it is ruled out instead.
+        self.empty = is_share & (means == 0) & (slack == 0)
+        offsets = np.where((self.empty.astype(float) @ self.values) @ cells > 0, -np.inf, 0.0)
+        kept = np.flatnonzero(~self.empty)
+        self.alone = Dual(
+            self.space.normalise, self.values[kept] @ cells, means[kept], np.full(len(kept), slack), offsets
+        )
+        self.agreeing = self.alone
+        if isinstance(self.space, Clusters):
+            self.near, far = self.space.separators()
+            links = (0, self.near.shape[0])
+            self.agreeing = replace(
+                self.alone,
+                features=vstack([self.alone.features, self.near - far], format="csr"),
+                targets=np.pad(self.alone.targets, links),
+                slacks=np.pad(self.alone.slacks, links),
+            )
+
+    def solve(self, *, agreeing: bool = True) -> DualFit:
+        dual = self.agreeing if agreeing else self.alone
+        return dual.solve(np.zeros(len(dual.targets)), _TOLERANCE, floor=_IMPOSSIBLE)
+
+    def with_bethe_entropy(self, found: DualFit) -> DualFit:
+        """Subtract the separators' entropies, by solving again with their tangents until they settle."""
+        change, steps = np.inf, found.steps
+        for _ in range(_MOST_BETHE_ROUNDS):
+            shares = self.near @ found.marginals
+            offsets = self.agreeing.offsets + self.near.T @ np.log(np.maximum(shares, _TOLERANCE**2))
+            found = replace(self.agreeing, offsets=offsets).solve(found.weights, _TOLERANCE)
+            change, steps = np.abs(self.near @ found.marginals - shares).max(initial=0), steps + found.steps
+            if change < _BETHE_SETTLED:
+                break
+        return replace(found, error=max(found.error, float(change)), steps=steps)
+
+    def factors(self, found: DualFit) -> tuple[Factors, ...]:
+        weights = np.zeros(len(self.empty))
+        weights[~self.empty] = found.weights[: np.count_nonzero(~self.empty)]
+        energies, empty = self.values.T @ weights, self.values.T @ self.empty.astype(float)
+        tables: dict[Term, np.ndarray] = {(column,): np.zeros(size) for column, size in enumerate(self.sizes)}
+        impossible, first = [], 0
+        for target in self.targets:
+            shape = [self.sizes[column] for column in target.scope]
+            own, first = slice(first, first + prod(shape)), first + prod(shape)
+            # Slack can leave a target with no weight, and so with no term.
+            if energies[own].any() or not self.slack:
+                tables[target.scope] = tables.get(target.scope, 0) + energies[own].reshape(shape)
+            cells = np.argwhere(empty[own].reshape(shape)).tolist()
+            impossible += [dict(zip(target.scope, cell, strict=True)) for cell in cells]
+        return *pack_tables(tables.items()), *as_factors(impossible, range(len(self.sizes)))
