@@ -90,5 +90,5 @@ def test_tables_of_nearly_one_length_share_their_programs(loss, compilations):
 def test_programs_are_forgotten_before_they_grow_too_many(compilations):
     double = jit(lambda x: 2 * x)
     for length in [1, 1, *range(2, MOST_PROGRAMS + 2), 1]:
-        assert double(np.ones(length)).sum() == 2 * length
+        assert double(np.ones(length)).tolist() == [2] * length
     assert len(compilations) == MOST_PROGRAMS + 2

@@ -76,13 +76,11 @@ def match(variables: Variables, targets: list[Target], slack: float, method: Met
     return model
 
 
-def _warn_if_far(model: Model, targets: list[Target], slack: float, method: Method) -> None:
-    """Local tables can meet every target while the joint distribution is far from them, so draw from that."""
+def far_miss(model: Model, targets: list[Target], slack: float = 0.0) -> tuple[Target, float] | None:
+    """The target that draws from the model miss most, and by what share of its range, unless all are near."""
     sizes = model.variables.sizes
-    graph, blank = FactorGraph.of(model.factors, sizes), np.full((1, len(sizes)), MISSING)
-    if exact.log_weights(graph, blank)[0][0] == -np.inf:
-        raise ValueError(_contradiction(sizes, targets, 0.0, "exact"))
-    codes = Engine(graph, sweeps=_SWEEPS).draws(blank, _DRAWS).values.T
+    engine = Engine(FactorGraph.of(model.factors, sizes), sweeps=_SWEEPS)
+    codes = engine.draws(np.full((1, len(sizes)), MISSING), _DRAWS).values.T
 
     def miss(target: Target) -> float:
         shares = count_cells(codes, np.full(_DRAWS, 1 / _DRAWS), target.scope, sizes)
@@ -90,10 +88,22 @@ def _warn_if_far(model: Model, targets: list[Target], slack: float, method: Meth
             return np.abs(shares - target.means).max() - slack
         return (abs(target.values @ shares - target.means[0]) - slack) / (np.ptp(target.values) or 1)
 
-    if miss(worst := max(targets, key=miss)) > _FAR:
+    worst = max(targets, key=miss)
+    return (worst, miss(worst)) if miss(worst) > _FAR else None
+
+
+def _warn_if_far(model: Model, targets: list[Target], slack: float, method: Method) -> None:
+    """Local tables can meet every target while the joint distribution is far from them."""
+    sizes = model.variables.sizes
+    if (
+        exact.log_weights(FactorGraph.of(model.factors, sizes), np.full((1, len(sizes)), MISSING))[0][0]
+        == -np.inf
+    ):
+        raise ValueError(_contradiction(sizes, targets, 0.0, "exact"))
+    if missed := far_miss(model, targets, slack):
         warn(
-            f"The {method!r} approximation is poor here: the model misses {worst.name} by about "
-            f"{miss(worst):.0%} of its range. Use method='exact', or fit_terms if you have rows.",
+            f"The {method!r} approximation is poor here: the model misses {missed[0].name} by about "
+            f"{missed[1]:.0%} of its range. Use method='exact', or fit_terms if you have rows.",
             UserWarning,
         )
 

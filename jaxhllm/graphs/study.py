@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.terms import Term
-from jaxhllm.graphs.matching import Method, affordable, match
+from jaxhllm.graphs.matching import Method, affordable, far_miss, match
 from jaxhllm.graphs.targets import Target, count_cells
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.design import Design
@@ -29,6 +29,8 @@ Rule = Literal["and", "or"]
 
 # A ridge of this many nats in all keeps weights finite. It is a prior with deviation 2 on a log odds ratio.
 _RIDGE = 0.5
+# It is raised while the model's columns are far from their frequencies.
+_RIDGE_STEP, _MOST_RIDGES = 6, 6
 # Missing cells are drawn from the model of the last edges, and the edges learned again, this often at most.
 _MOST_ROUNDS = 4
 # An exact fit that takes this share of its limits lasts some seconds.
@@ -125,28 +127,21 @@ class Study:
         if doubtful and affordable(design.variables.sizes, scopes, _QUICK_SHARE):
             return self.matched(cases, scopes, "exact", learner, **details)
         with jax.enable_x64(True):
-            (optimum,) = Controller(self.design).fit_terms(edges, [_RIDGE / self.observations])
-            model = to_model(optimum, given_terms=True)
+            controller = Controller(design)
+            for ridge in _RIDGE * _RIDGE_STEP ** np.arange(_MOST_RIDGES):
+                (optimum,) = controller.fit_terms(edges, [float(ridge) / self.observations])
+                model = to_model(optimum, given_terms=True)
+                if not (doubtful and far_miss(model, self._marginals(cases, []))):
+                    break
         report = replace(model.report, learner=learner, details=tuple(details.items()), search="")
         return checked(Model(model.variables, model.factors, report))
 
     def matched(
         self, cases: Cases, scopes: list[Term], method: Method, learner: str, **details: float | str
     ) -> Model:
-        """The model with the rows' marginals on these scopes, which count positions in the user's table.
-
-        One observation is spread over each table, which keeps them consistent and their weights finite.
-        """
+        """The model with the rows' marginals on these scopes, which count positions in the user's table."""
         variables = self.design.variables
-        codes = np.zeros((len(variables), len(cases.shares)), np.int16)
-        codes[self.design.columns] = cases.codes
-        alone = [(column,) for column in sorted(set(range(len(variables))).difference(*scopes))]
-        targets = []
-        for scope in dict.fromkeys(scopes + alone):
-            counts = count_cells(codes, cases.shares * cases.observations, scope, variables.sizes)
-            name = f"the marginal of {variables.named(scope)!r}"
-            targets.append(Target(name, scope, (counts + 1 / len(counts)) / (counts.sum() + 1)))
-        model = match(variables, targets, 0.0, method)
+        model = match(variables, self._marginals(cases, scopes), 0.0, method)
         kept = ("objective", "converged", "optimality", "steps", "loss")
         fields = {name: getattr(model.report, name) for name in kept}
         report = self.report(learner=learner, details=tuple(details.items()), **fields)
@@ -161,6 +156,19 @@ class Study:
             pseudo_count=0.0 if design.rows.pseudo_count is None else design.pseudo_count,
             **fields,
         )
+
+    def _marginals(self, cases: Cases, scopes: list[Term]) -> list[Target]:
+        """Of these scopes and each column in none. One observation spread over each keeps their weights finite."""
+        variables = self.design.variables
+        codes = np.zeros((len(variables), len(cases.shares)), np.int16)
+        codes[self.design.columns] = cases.codes
+        alone = [(column,) for column in sorted(set(range(len(variables))).difference(*scopes))]
+        targets = []
+        for scope in dict.fromkeys(scopes + alone):
+            counts = count_cells(codes, cases.shares * cases.observations, scope, variables.sizes)
+            name = f"the marginal of {variables.named(scope)!r}"
+            targets.append(Target(name, scope, (counts + 1 / len(counts)) / (counts.sum() + 1)))
+        return targets
 
     @cached_property
     def _together(self) -> Float[np.ndarray, "variables variables"]:
