@@ -28,7 +28,7 @@ from harness import peak_gigabytes, timed
 # Rows and columns.
 SIZES = {"small": (300, 8), "large": (5_000, 25), "long": (50_000, 25), "wide": (5_000, 250)}
 # Past the first, compiling is too small a part to be worth a second call.
-SLOW_SECONDS, MOST_SECONDS = 8, 180
+SLOW_SECONDS, MOST_SECONDS = 5, 90
 PROCESSES = multiprocessing.get_context("forkserver")
 
 
