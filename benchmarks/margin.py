@@ -2,23 +2,26 @@
 
 python benchmarks/margin.py letters DATA [--folds 0 1 ...]
 python benchmarks/margin.py crfsuite DATA PEER    PEER is a folder from pip install --target PEER python-crfsuite
+python benchmarks/margin.py tagging PEER
 python benchmarks/margin.py solvers DATA
 python benchmarks/margin.py labels DATA
 python benchmarks/margin.py planted
+python benchmarks/margin.py shapes
 """
 
 import argparse
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from harness import read, timed
+from scipy import sparse
 
-from jaxhllm.conditional import ChainCRF, ChainSVM, HierarchicalCRF, MultiLabelSVM
+from jaxhllm.conditional import ChainCRF, ChainSVM, GraphSVM, HierarchicalCRF, MultiLabelSVM
 
 Words = tuple[list[np.ndarray], list[np.ndarray]]
 
@@ -50,30 +53,49 @@ def letters(data: Path, folds: Sequence[int]) -> None:
                 )
 
 
-def crfsuite(data: Path, peer: Path) -> None:
+def against_crfsuite(xs: Sequence[Any], ys: Sequence[np.ndarray], peer: Path) -> None:
+    """Both have a weight for each pair of a feature and a label, the same penalty, and their default tolerance."""
     sys.path.append(str(peer))
     import pycrfsuite  # pyright: ignore[reportMissingImports]
 
-    words = read_words(data)
-    xs, ys = words(range(1, 10))
     trainer = pycrfsuite.Trainer(verbose=False)
     for x, y in zip(xs, ys, strict=True):
-        items = [["intercept", *map(str, np.flatnonzero(row))] for row in x]
+        items = [["intercept", *map(str, row)] for row in sparse.lil_array(x).rows]
         items[0].append("start")
         items[-1].append("end")
-        trainer.append(items, y.tolist())
+        trainer.append(items, list(map(str, y)))
     trainer.set_params({"c2": 0.5, "feature.possible_states": True, "feature.possible_transitions": True})
     with tempfile.TemporaryDirectory() as folder:
-        _, theirs = timed(trainer.train, f"{folder}/model")
-    last: Any = trainer.logparser.last_iteration
-    print(f"crfsuite: {theirs:.2f} s, {last['num']} iterations, objective {last['loss'] / len(xs):.7f}")
+        _, seconds = timed(trainer.train, f"{folder}/model")
+    steps: Any = trainer.logparser.iterations
+    objectives = np.array([step["loss"] for step in steps]) / len(xs)
+    print(f"crfsuite: {seconds:.2f} s, {len(steps)} iterations, objective {objectives[-1]:.7f}")
     for call in ("first call", "second call", "third call"):
-        before = time.process_time()
-        model, seconds = timed(ChainCRF(lam=1 / len(xs)).fit, xs, ys)
+        model, ours = timed(ChainCRF(lam=1 / len(xs)).fit, xs, ys)
+        # It is charged only for the iterations that it takes to reach our objective.
+        theirs = seconds * min(1, (1 + np.sum(objectives > model.report_.objective)) / len(steps))
         print(
-            f"ChainCRF, {call}: {seconds:.2f} s ({time.process_time() - before:.1f} s of CPU), {model.report_.steps} "
-            f"passes, objective {model.report_.objective:.7f}, {theirs / seconds:.1f} times faster"
+            f"ChainCRF, {call}: {ours:.2f} s, {model.report_.steps} passes, objective "
+            f"{model.report_.objective:.7f}, {theirs / ours:.1f} times faster"
         )
+
+
+def crfsuite(data: Path, peer: Path) -> None:
+    against_crfsuite(*read_words(data)(range(1, 10)), peer)
+
+
+def tagging(peer: Path) -> None:
+    """Sentences with ten tags. Each word has twelve indicators, drawn by Zipf's law and hashed."""
+    random, shape = np.random.default_rng(0), (5000, 20)
+    ys = np.cumsum(random.geometric(0.5, shape), axis=1) % 10
+    hints = np.where(random.random((*shape, 12)) < 0.2, ys[..., None], random.integers(10, size=(*shape, 12)))
+    columns = (10 * (random.zipf(1.4, hints.shape) % 2**18) + hints) % 2**18
+    X = sparse.csr_array(
+        (np.ones(hints.size), (np.arange(hints.size) // 12, columns.ravel())), (ys.size, 2**18)
+    )
+    X.data[:] = 1
+    print(f"{len(np.unique(columns)):,} features occur")
+    against_crfsuite([X[first : first + shape[1]] for first in range(0, ys.size, shape[1])], list(ys), peer)
 
 
 def solvers(data: Path) -> None:
@@ -123,6 +145,9 @@ def planted() -> None:
             f"seed {seed}: error {1 - plain.score(*test):.3f} plain, {1 - latent.score(*test):.3f} latent, "
             f"objectives {np.round(latent.objectives_, 4).tolist()}"
         )
+
+
+def shapes() -> None:
     for lengths in ([10] * 20_000, [100_000] + [10] * 10_000):
         train = hidden_variants(lengths, np.random.default_rng(0))
         model = ChainCRF(lam=1e-3)
@@ -130,13 +155,21 @@ def planted() -> None:
         print(
             f"longest {max(lengths):,}: {seconds[0]:.1f} s, then {seconds[1]:.1f} s, {model.report_.steps} passes"
         )
+    random = np.random.default_rng(0)
+    xs, ys = hidden_variants(random.integers(10, 30, 1000).tolist(), random)
+    graphs = [
+        (abs(x), [*pairwise(range(len(x))), *(random.choice(len(x), 2, replace=False) for _ in range(3))])
+        for x in xs
+    ]
+    model, seconds = timed(GraphSVM().fit, graphs, ys)
+    print(f"1,000 graphs with cycles: {seconds:.1f} s, {len(model.report_.selection.lams)} lams")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    works = {work.__name__: work for work in (letters, crfsuite, solvers, labels, planted)}
+    works = {work.__name__: work for work in (letters, crfsuite, tagging, solvers, labels, planted, shapes)}
     parser.add_argument("work", choices=works)
     parser.add_argument("folders", nargs="*", type=Path)
     parser.add_argument("--folds", nargs="+", type=int, default=range(10))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
 
 from jaxhllm.conditional.structured.bounds import Bounds, dual_value, penalty
 from jaxhllm.conditional.structured.conditioning import Linear
@@ -18,6 +19,8 @@ _FIRST_LENGTH, _GROWTH, _MOST_LENGTH = 6.0, 1.6, 1e5
 _FORCING = 0.15
 # L-BFGS remembers 20 steps, but beyond the first 4, only as many as fit in this many numbers.
 _MEMORY_CELLS = 2**19
+
+_BLAS = ThreadpoolController().select(user_api="blas")
 
 
 def likelihood(task: NetworkTask, lam: float, start: Vector, bounds: Bounds) -> None:
@@ -68,20 +71,27 @@ def _descend(
 ) -> Vector:
     """L-BFGS in preconditioned coordinates, until `solved(gradient)` or until rounding hides all progress."""
     to_weights, of_gradient = root
+    memory, endless = min(20, 4 + _MEMORY_CELLS // len(start)), 2**31 - 1
+    options = {"ftol": 0, "gtol": 0, "maxcor": memory, "maxfun": endless, "maxiter": endless}
 
     def preconditioned(move: Vector) -> tuple[float, Vector]:
+        threads.restore_original_limits()
         value, gradient = evaluate(weights := start + to_weights(move))
         # Each evaluation is a pass over the data, and a callback would wait for the end of the line search.
         if solved(gradient):
             raise _Solved(weights)
-        return value, of_gradient(gradient)
+        gradient = of_gradient(gradient)
+        _BLAS.limit(limits=1)
+        return value, gradient
 
-    memory, endless = min(20, 4 + _MEMORY_CELLS // len(start)), 2**31 - 1
-    options = {"ftol": 0, "gtol": 0, "maxcor": memory, "maxfun": endless, "maxiter": endless}
-    try:
-        found = minimize(preconditioned, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
-    except _Solved as stop:
-        return stop.args[0]
+    # SciPy has a BLAS of its own, whose threads spin after each step, and would halve the speed of the pass.
+    with _BLAS.limit(limits=1) as threads:
+        try:
+            found = minimize(
+                preconditioned, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options
+            )
+        except _Solved as stop:
+            return stop.args[0]
     return start + to_weights(found.x)
 
 
