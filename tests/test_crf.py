@@ -85,10 +85,11 @@ def test_objective_matches_cvxpy_and_the_models_own_scores(loss, feature_terms):
 
 def test_with_no_terms_it_is_logistic_regression():
     X, Y = labelled(200)
-    ours = HierarchicalCRF(lam=10, feature_ridge=0.05).fit(X, Y).predict_proba(X)[0]
+    model = HierarchicalCRF(lam=10, feature_ridge=0.05).fit(X, Y[:, 0])
+    assert model.classes_.tolist() == [0, 1]
     # A slope is half a change in log-odds, so the ridge on those is a quarter as strong.
     theirs = LogisticRegression(C=1 / (2 * 200 * 0.05 / 4), tol=1e-10).fit(X, Y[:, 0]).predict_proba(X)
-    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    np.testing.assert_allclose(model.predict_proba(X), theirs, atol=1e-6)
 
 
 def test_chosen_penalties_beat_independent_labels_and_feature_terms_help():

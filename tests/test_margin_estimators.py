@@ -63,11 +63,26 @@ def test_units_names_labels_and_awkward_columns_change_nothing():
 
 @pytest.mark.parametrize("estimator", [ChainCRF(tolerance=1e-9), ChainSVM(solver="n_slack", tolerance=1e-4)])
 def test_sparse_indicators_are_dense_ones(estimator):
-    dense = [np.hstack([x > 0, x > 1, x > 9]) for x in XS]
+    dense = [np.hstack([x > 0, x > 9, x > 1]) for x in XS]
     thin, estimator = list(map(sparse.csr_matrix, dense)), estimator.set_params(lam=0.3)
     one, other = (clone(estimator).fit(xs, YS) for xs in (dense, thin))
     assert other.report_.objective == pytest.approx(one.report_.objective, rel=estimator.tolerance)
     assert one.score(thin, YS) == one.score(dense, YS)
+    distance = sum(np.sqrt(2 * own.gap_ / own.lam_) for own in (one, other))
+    assert np.linalg.norm(one.weights_ - other.weights_) <= distance
+
+
+def test_with_no_intercept_a_constant_column_stands_in_for_it():
+    options = {"lam": 0.1, "intercept": False, "tolerance": 1e-10}
+    ones, sevens = (
+        ChainCRF(**options).fit([np.insert(x, 0, constant, axis=1) for x in XS], YS) for constant in (1, 7)
+    )
+    assert np.abs(ones.coef_[:, 0]).max() > 0.1
+    np.testing.assert_allclose(7 * sevens.coef_[:, 0], ones.coef_[:, 0], atol=1e-4)
+
+
+def test_there_are_no_terms_to_learn_from_one_row_or_one_label():
+    assert MultiLabelSVM().fit([[1.0]], [[0, 1]]).terms_ == MultiLabelSVM().fit(XS[2], YS[2]).terms_ == []
 
 
 @pytest.mark.parametrize("kind", [ChainCRF, ChainSVM])
@@ -101,6 +116,7 @@ def changed(items, index, item):
         (changed(XS, 1, [[0, 0], [0, 0], [0, np.nan]]), YS, "Feature 1 is nan in row 2 of example 1"),
         (changed(XS, 4, sparse.csr_array([[np.inf, 0]])), YS, "Feature 0 is inf in row 0 of example 4"),
         (changed(XS, 3, np.zeros((6, 3))), YS, "Example 3 has 3 features"),
+        ([pd.DataFrame(XS[0][:, :1]), pd.DataFrame(XS[1])], YS[:2], "Example 0 lacks the feature"),
         (XS[0], YS[0], "list around it"),
         (pd.DataFrame(XS[0]), YS, "one item for each example"),
         (changed(XS, 4, [{"word": "the"}]), YS, "DictVectorizer"),
@@ -147,6 +163,8 @@ def test_bad_options_and_queries_are_refused_and_leave_the_fit():
         (lambda: svm.fit(XS, YS, [1, 1]), "sample_weight"),
         (lambda: svm.fit(XS, YS, hidden=YS), "hidden must"),
         (lambda: ChainSVM(lam=0).fit(XS, YS), "lam=0"),
+        (lambda: ChainSVM(seed="a").fit(XS, YS), "seed"),
+        (lambda: ChainSVM().fit([sparse.eye_array(200, 2**20)], [range(200)]), "rare features"),
         (lambda: ChainSVM(solver="sgd").fit(XS, YS), "'frank_wolfe'"),
         (lambda: GraphCRF().fit(XS[:1], YS[:1]), "not a pair"),
         (lambda: GraphCRF().fit([(np.eye(30), [range(30)])], [np.arange(30) % 2]), "lower order"),

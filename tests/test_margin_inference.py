@@ -19,26 +19,47 @@ def random_tree(rng, nodes, kinds):
     return factors
 
 
-@pytest.mark.parametrize(("kinds", "scale"), [(1, 1.0), (1, 60.0), (1, 1e4), (9, 1.0)])
-def test_forests_match_enumeration_however_steep(kinds, scale):
-    rng = np.random.default_rng(0)
+def random_graph(rng, nodes, kinds):
+    """Any number of factors, which may repeat. Those of kind 0 are pairs, and those of kind 1 triples."""
+    return {
+        kind: [rng.permutation(nodes)[: kind + 2] for _ in range(rng.integers(4) * (nodes >= kind + 2))]
+        for kind in range(kinds)
+    }
+
+
+@pytest.mark.parametrize(
+    ("draw", "orders", "scale", "light", "engines"),
+    [
+        (random_tree, [2], 1.0, 512, {"Forest"}),
+        (random_tree, [2], 60.0, 512, {"Forest"}),
+        (random_tree, [2], 1e4, 512, {"Forest"}),
+        (random_tree, [2] * 9, 1.0, 512, {"Forest"}),
+        (random_graph, [2, 3], 1.0, 512, {"Forest", "Medley"}),
+        (random_graph, [2, 3], 1e4, 50, {"Forest", "Medley", "Cliques"}),
+        (random_graph, [2, 3], 1.0, 0, {"Forest", "Cliques"}),
+    ],
+)
+def test_unequal_graphs_match_enumeration_however_steep(draw, orders, scale, light, engines, monkeypatch):
+    monkeypatch.setattr("jaxhllm.conditional.structured.networks._LIGHT_CELLS", light)
+    rng, kinds = np.random.default_rng(0), len(orders)
     rows = rng.integers(1, 6, size=12)
-    xs, trees = [rng.normal(size=(n, 2)) for n in rows], [random_tree(rng, n, kinds) for n in rows]
+    xs, trees = [rng.normal(size=(n, 2)) for n in rows], [draw(rng, n, kinds) for n in rows]
     scopes = tuple(
         np.vstack(
             [
-                np.reshape(tree[kind], (-1, 2)) + first
+                np.reshape(tree[kind], (-1, orders[kind])) + first
                 for tree, first in zip(trees, rows.cumsum() - rows, strict=True)
             ]
         ).astype(int)
         for kind in range(kinds)
     )
-    networks = Networks(Template(2, (3,), ((3, 3),) * kinds), np.vstack(xs), rows, scopes)
+    networks = Networks(
+        Template(2, (3,), tuple((3,) * order for order in orders)), np.vstack(xs), rows, scopes
+    )
+    assert {type(engine).__name__ for _, engine in networks._engines} == engines
     weights, shares = scale * rng.normal(size=networks.template.size), rng.random(12)
     by_state = np.append(np.arange(6).reshape(2, 3).T, np.arange(6, len(weights)))
-    listed = [
-        labellings(x, tree, 3, dict.fromkeys(range(kinds), 2)) for x, tree in zip(xs, trees, strict=True)
-    ]
+    listed = [labellings(x, tree, 3, dict(enumerate(orders))) for x, tree in zip(xs, trees, strict=True)]
     scores = [features @ weights[by_state] for _, features in listed]
 
     best = np.concatenate([states[own.argmax()] for (states, _), own in zip(listed, scores, strict=True)])

@@ -90,6 +90,8 @@ class Structured(BaseEstimator, ABC):
     def _trainer(self, solver: Callable[..., None], tolerance: float) -> Trainer:
         check_count("max_steps", self.max_steps)
         check_count("folds", self.folds, least=2)
+        if self.seed is not None:
+            check_count("seed", self.seed, least=0)
         if self.lam is not None:
             check_number("lam", self.lam, positive=True)
         return Trainer(solver, check_number("tolerance", tolerance, positive=True), self.max_steps)

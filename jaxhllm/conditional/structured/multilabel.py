@@ -75,8 +75,11 @@ class _Labels(NetworkEstimator):
     def _learned_terms(
         self, features: Any, y: Any, counts: np.ndarray, labels: Variables
     ) -> list[tuple[int, ...]]:
+        folds = min(self.folds, int(np.count_nonzero(counts)))
+        if folds < 2 or sum(size > 1 for size in labels.sizes) < 2:
+            return []
         dense = features.toarray() if sparse.issparse(features) else features
-        crf = HierarchicalCRF(folds=self.folds, seed=self.seed or 0).fit(dense, y, counts)
+        crf = HierarchicalCRF(folds=folds, seed=self.seed or 0).fit(dense, y, counts)
         strengths = crf.model_.intercept.strengths
         terms = [
             _positions(term, labels) for term in sorted(strengths, key=strengths.__getitem__, reverse=True)
