@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 from itertools import combinations
 
 import cvxpy as cp
@@ -62,29 +63,50 @@ def conditional_optimum(X, Y, lam, ridge, loss, feature_terms):
     )
 
 
-@pytest.mark.parametrize("feature_terms", [False, True])
+# Compiling takes most of the time, so the tests share their sizes and options.
+X, Y = labelled(200)
+FIXED = {"lam": 0.01, "feature_ridge": 0.02, "parameterization": "contrast"}
+
+
 @pytest.mark.parametrize("loss", ["exact", "pseudo"])
-def test_objective_matches_cvxpy_and_the_models_own_scores(loss, feature_terms):
-    X, Y = labelled(80)
-    options = {"lam": 0.01, "feature_ridge": 0.02, "loss": loss, "feature_terms": feature_terms}
-    model = HierarchicalCRF(parameterization="contrast", **options).fit(X, Y)
-    best = conditional_optimum(X, Y, 0.01, 0.02, loss, feature_terms)
-    assert model.report_.objective == pytest.approx(best, rel=1e-7)
-    with jax.enable_x64(True):
-        problem = hllm.Problem(
-            Y,
-            features=X,
-            parameterization="contrast",
-            **{key: options[key] for key in options if key != "lam"},
+def test_objective_matches_cvxpy(loss):
+    model = HierarchicalCRF(loss=loss, **FIXED).fit(X, Y)
+    assert model.report_.objective == pytest.approx(
+        conditional_optimum(X, Y, 0.01, 0.02, loss, False), rel=1e-7
+    )
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("loss", ["exact", "pseudo"])
+def test_feature_terms_match_cvxpy_and_have_gradients_in_upstream_features(loss):
+    X_test, Y_test = labelled(60, seed=1)
+    model = HierarchicalCRF(loss=loss, feature_terms=True, **FIXED).fit(X, Y)
+    problem = hllm.Problem(Y, features=X, loss=loss, feature_terms=True, parameterization="contrast")
+    held_out = problem.with_data(Y_test, features=X_test)
+
+    @jax.jit
+    @partial(jax.value_and_grad, has_aux=True)
+    def score(inputs):
+        bend, ridge = inputs
+        solution = hllm.solve(
+            problem.with_features(X + bend * np.tanh(X)), 0.01, feature_ridge=ridge, tolerance=1e-11
         )
-        solution = hllm.solve(problem, 0.01)
-        scores = model.log_prob(X, Y) if loss == "exact" else model.pseudo_log_prob(X, Y)
-        assert solution.objective == pytest.approx(best, rel=1e-7)
-        assert -scores.mean() == pytest.approx(float(problem.mean_loss(solution.params)), rel=1e-6)
+        mean_loss = held_out.with_features(X_test + bend * np.tanh(X_test)).mean_loss(solution.params)
+        return mean_loss, solution.objective
+
+    (mean_loss, objective), gradient = score(inputs := np.array([0.0, 0.02]))
+    best = conditional_optimum(X, Y, 0.01, 0.02, loss, True)
+    np.testing.assert_allclose([model.report_.objective, objective], best, rtol=1e-7)
+    scores = (model.log_prob if loss == "exact" else model.pseudo_log_prob)(X_test, Y_test)
+    assert -scores.mean() == pytest.approx(float(mean_loss), rel=1e-6)
+    differences = [
+        (float(score(inputs + move)[0][0]) - float(score(inputs - move)[0][0])) / (2 * move.sum())
+        for move in np.diag([1e-4, 1e-5])
+    ]
+    np.testing.assert_allclose(gradient, differences, rtol=1e-5)
 
 
 def test_with_no_terms_it_is_logistic_regression():
-    X, Y = labelled(200)
     model = HierarchicalCRF(lam=10, feature_ridge=0.05).fit(X, Y[:, 0])
     assert model.classes_.tolist() == [0, 1]
     # A slope is half a change in log-odds, so the ridge on those is a quarter as strong.
@@ -93,9 +115,10 @@ def test_with_no_terms_it_is_logistic_regression():
 
 
 def test_chosen_penalties_beat_independent_labels_and_feature_terms_help():
-    (X, Y), test = labelled(600), labelled(3000, seed=1)
+    test = labelled(3000, seed=1)
     independent, plain, full = (
-        HierarchicalCRF(**options).fit(X, Y) for options in ({"max_order": 1}, {}, {"feature_terms": True})
+        HierarchicalCRF(parameterization="contrast", **options).fit(X, Y)
+        for options in ({"max_order": 1}, {}, {"feature_terms": True})
     )
     assert (0, 2) in plain.terms_
     assert (
@@ -107,8 +130,7 @@ def test_chosen_penalties_beat_independent_labels_and_feature_terms_help():
 
 
 def test_predictions_are_the_joint_mode_and_the_marginals(monkeypatch):
-    X, Y = labelled(300)
-    model = HierarchicalCRF(lam=0.005, feature_ridge=0.01, feature_terms=True).fit(X, Y)
+    model = HierarchicalCRF(feature_terms=True, **FIXED).fit(X, Y)
     joint = np.exp([model.model_at(row).log_prob(STATES) for row in X[:20]])
     np.testing.assert_array_equal(model.predict(X[:20]), STATES[joint.argmax(axis=1)])
     marginal = joint.reshape(-1, *SIZES).sum(axis=(1, 3))
@@ -144,7 +166,7 @@ def test_names_labels_and_awkward_columns(tmp_path):
     )
     assert loaded.predict(frame[["v", "flat", "u"]]).equals(predicted)
     np.testing.assert_array_equal(loaded.log_prob(frame, labels), model.log_prob(frame, labels))
-    assert cross_val_score(HierarchicalCRF(lam=0.01, feature_ridge=0.01), X, Y, cv=2).min() > 1 / len(STATES)
+    assert cross_val_score(HierarchicalCRF(**FIXED), *labelled(400), cv=2).min() > 1 / len(STATES)
 
 
 @pytest.mark.parametrize(
@@ -158,23 +180,3 @@ def test_names_labels_and_awkward_columns(tmp_path):
 def test_bad_input_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         HierarchicalCRF().fit(*change(*labelled(50)))
-
-
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("loss", ["exact", "pseudo"])
-def test_gradient_through_the_fit_in_upstream_features(loss):
-    (X, Y), (X_test, Y_test) = labelled(100), labelled(60, seed=1)
-    problem = hllm.Problem(Y, features=X, loss=loss, feature_terms=True)
-    held_out = problem.with_data(Y_test, features=X_test)
-
-    def score(shift, ridge):
-        solution = hllm.solve(
-            problem.with_features(jax.nn.tanh(X + shift)), 0.02, feature_ridge=ridge, tolerance=1e-11
-        )
-        return held_out.with_features(jax.nn.tanh(X_test + shift)).mean_loss(solution.params)
-
-    differences = (
-        (score(0.3001, 0.05) - score(0.2999, 0.05)) / 2e-4,
-        (score(0.3, 0.05001) - score(0.3, 0.04999)) / 2e-5,
-    )
-    np.testing.assert_allclose(jax.grad(score, (0, 1))(0.3, 0.05), differences, rtol=1e-5)

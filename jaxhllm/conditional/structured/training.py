@@ -19,8 +19,6 @@ _LAM_STEP, _MOST_STEPS = 3.0, 9
 _ENOUGH_LABELS = 5000
 # A held-out loss must fall by this much for each label to count as better.
 _TIE = 1e-4
-# An error rate has plateaus. So the walk goes on until it is this many standard errors worse, or twice no better.
-_CLEARLY = 2.0
 
 
 @dataclass(frozen=True)
@@ -93,14 +91,16 @@ class Trainer:
 
         best, lowest = first, score(first, [zeros] * len(splits))
         for factor in (1 / _LAM_STEP, _LAM_STEP):
-            lam, last_was_better = first, True
+            lam, idle = first, 0
             for _ in range(_MOST_STEPS):
                 lam, trial = lam * factor, score(lam * factor, fitted[lam])
-                if better := trial < lowest - tie:
+                gain, noise = lowest - trial, error(lam, best)
+                if gain > tie:
                     best, lowest = lam, trial
-                elif not last_was_better or trial > lowest + _CLEARLY * error(lam, best):
+                idle = 0 if gain > max(tie, noise) else idle + 1
+                # An error rate has plateaus, so one idle step is forgiven. Small lams are too dear to chase noise.
+                if idle == 2 or gain < -noise:
                     break
-                last_was_better = better
         lams = sorted(held_out, reverse=True)
         selection = Selection(
             method="cv" if len(tests) > 1 else "holdout",
