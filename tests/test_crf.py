@@ -65,21 +65,24 @@ def conditional_optimum(X, Y, lam, ridge, loss, feature_terms):
 
 # Compiling takes most of the time, so the tests share their sizes and options.
 X, Y = labelled(200)
+# Repeating rows changes no mean, and cvxpy is much quicker on the few.
+FEW = labelled(40)
+REPEATED = tuple(np.tile(own, (5, 1)) for own in FEW)
 FIXED = {"lam": 0.01, "feature_ridge": 0.02, "parameterization": "contrast"}
 
 
 @pytest.mark.parametrize("loss", ["exact", "pseudo"])
 def test_objective_matches_cvxpy(loss):
-    model = HierarchicalCRF(loss=loss, **FIXED).fit(X, Y)
+    model = HierarchicalCRF(loss=loss, **FIXED).fit(*REPEATED)
     assert model.report_.objective == pytest.approx(
-        conditional_optimum(X, Y, 0.01, 0.02, loss, False), rel=1e-7
+        conditional_optimum(*FEW, 0.01, 0.02, loss, False), rel=1e-7
     )
 
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("loss", ["exact", "pseudo"])
 def test_feature_terms_match_cvxpy_and_have_gradients_in_upstream_features(loss):
-    X_test, Y_test = labelled(60, seed=1)
+    (X, Y), (X_test, Y_test) = REPEATED, labelled(60, seed=1)
     model = HierarchicalCRF(loss=loss, feature_terms=True, **FIXED).fit(X, Y)
     problem = hllm.Problem(Y, features=X, loss=loss, feature_terms=True, parameterization="contrast")
     held_out = problem.with_data(Y_test, features=X_test)
@@ -95,7 +98,7 @@ def test_feature_terms_match_cvxpy_and_have_gradients_in_upstream_features(loss)
         return mean_loss, solution.objective
 
     (mean_loss, objective), gradient = score(inputs := np.array([0.0, 0.02]))
-    best = conditional_optimum(X, Y, 0.01, 0.02, loss, True)
+    best = conditional_optimum(*FEW, 0.01, 0.02, loss, True)
     np.testing.assert_allclose([model.report_.objective, objective], best, rtol=1e-7)
     scores = (model.log_prob if loss == "exact" else model.pseudo_log_prob)(X_test, Y_test)
     assert -scores.mean() == pytest.approx(float(mean_loss), rel=1e-6)
