@@ -69,9 +69,9 @@ def pad(values: np.ndarray, length: int, fill: float = 0) -> np.ndarray:
     return padded
 
 
-def pad_indices(indices: np.ndarray, length: int) -> Int[np.ndarray, "length ..."]:
+def pad_indices(indices: AnyArray, length: int) -> Int[np.ndarray, "length ..."]:
     """Extend an index table with entries that point nowhere."""
-    return pad(indices.astype(np.int32), length, NOWHERE)
+    return pad(np.asarray(indices, np.int32), length, NOWHERE)
 
 
 def ragged(lengths: Int[np.ndarray, " runs"]) -> tuple[Int[np.ndarray, " total"], Int[np.ndarray, " total"]]:

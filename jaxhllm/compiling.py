@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # On a CPU a solver's program takes about 500 memory maps, and Linux ends a process that wants over 65,530.
@@ -14,25 +14,43 @@ MOST_PROGRAMS = 24
 _SMALLEST_STEP, _STEPS_TO_DOUBLE = 64, 16
 
 
-def jit(function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
+def jit(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
     """`jax.jit` for a large program that meets a new shape with every table. It forgets them now and then."""
     programs = 0
 
     @wraps(function)
-    def counted(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+    def counted(*arguments: Any, **keywords: Any) -> Result:
         nonlocal programs
         programs += 1
         return function(*arguments, **keywords)
 
-    compiled = jax.jit(counted, **options)
+    compiled: Any = jax.jit(counted, **options)
 
     @wraps(function)
-    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+    def call(*arguments: Any, **keywords: Any) -> Result:
         nonlocal programs
         if programs >= MOST_PROGRAMS:
             compiled.clear_cache()
             programs = 0
         return compiled(*arguments, **keywords)
+
+    return call
+
+
+def filter_jit(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`jit` that holds fixed whatever is not an array, such as a user's function."""
+
+    def joined(arrays: Any, others: tuple, structure: Any) -> Result:
+        return function(*eqx.combine(arrays, jax.tree.unflatten(structure, others)))
+
+    joined.__name__ = function.__name__
+    compiled = jit(joined, static_argnums=(1, 2))
+
+    @wraps(function)
+    def call(*arguments: Any) -> Result:
+        arrays, rest = eqx.partition(arguments, eqx.is_array)
+        others, structure = jax.tree.flatten(rest)
+        return compiled(arrays, tuple(others), structure)
 
     return call
 

@@ -1,9 +1,12 @@
+import operator
+from functools import partial
+
 import numpy as np
 import pytest
 from oracles import convex_optimum, noisy_xor, random_counts
 
 import jaxhllm as hllm
-from jaxhllm.compiling import MOST_PROGRAMS, jit
+from jaxhllm.compiling import MOST_PROGRAMS, filter_jit, jit
 
 TABLE = random_counts((3, 2, 4, 2), seed=1)
 
@@ -91,4 +94,12 @@ def test_programs_are_forgotten_before_they_grow_too_many(compilations):
     double = jit(lambda x: 2 * x)
     for length in [1, 1, *range(2, MOST_PROGRAMS + 2), 1]:
         assert double(np.ones(length)).tolist() == [2] * length
+    assert len(compilations) == MOST_PROGRAMS + 2
+
+
+def test_programs_for_users_functions_are_forgotten_too(compilations):
+    apply = filter_jit(lambda function, x: function(x))
+    functions = [partial(operator.mul, factor) for factor in range(MOST_PROGRAMS + 1)]
+    for factor in [0, 0, *range(1, MOST_PROGRAMS + 1), 0]:
+        assert apply(functions[factor], np.ones(2)).tolist() == [factor] * 2
     assert len(compilations) == MOST_PROGRAMS + 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhllm.arrays import PRECISION, AnyArray, pad
+from jaxhllm.compiling import jit
 from jaxhllm.factors.tensors import TableFactors
 from jaxhllm.hierarchical.conditional import ConditionalLayout, ConditionalObjective
 from jaxhllm.hierarchical.controller import Optimum
@@ -113,6 +115,6 @@ class ConditionalModel(eqx.Module):
             return np.concatenate(chunks)[: len(features)]
 
 
-@jax.jit(static_argnums=0)
+@partial(jit, static_argnums=0)
 def _on_chunk(query: Callable[..., Array], model: ConditionalModel, features: Array, *more: Array) -> Array:
     return jax.vmap(lambda features, *more: query(model.at(features), *more))(features, *more)

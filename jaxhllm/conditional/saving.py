@@ -24,8 +24,8 @@ def write_estimator(
 
 def read_parameters(archive: Archive, estimator: Any) -> None:
     """Parameters that were added after the file was written keep their defaults."""
-    parameters = {
-        _NAMES_IN_FILES.get(name, name): own for name, own in archive.sections["parameters"].items()
+    parameters: dict[str, Any] = {
+        _NAMES_IN_FILES.get(name) or name: own for name, own in archive.sections["parameters"].items()
     }
     require_known(parameters, estimator.get_params(), "the parameter")
     estimator.set_params(**{name: decode(value) for name, value in parameters.items()})

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float
 
+from jaxhllm.compiling import jit
 from jaxhllm.data.table import TableLike, as_frame
 from jaxhllm.data.variables import listed
 from jaxhllm.graphs.independence import Criterion, MomentTests
@@ -238,7 +239,7 @@ def _solve(correlations: Matrix, lams: Matrix, bounds: Matrix, start: Matrix) ->
     return (precision + precision.T) / 2, bool(converged)
 
 
-@jax.jit
+@jit
 def _most_likely(correlations: Any, penalty: _BoundedLasso, start: Any) -> tuple[Array, Bool[Array, ""]]:
     def smooth(x: Vector) -> tuple[Scalar, Vector]:
         # A matrix that is not positive definite gives NaN, from which the solver steps back.

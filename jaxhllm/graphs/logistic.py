@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm.arrays import AnyArray, dot, safe_sqrt, sum_by, take
+from jaxhllm.compiling import jit
 from jaxhllm.solvers.interface import Scalar, Vector
 from jaxhllm.solvers.loop import minimize
 from jaxhllm.solvers.quasi_newton import QuasiNewton
@@ -73,7 +74,7 @@ class _GroupLasso(eqx.Module):
         return jnp.sum(x.reshape(-1, len(self.radii)) ** 2, axis=0)
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, 0, 0, 0, 0, 0))
 def regress(
     predictors: Predictors,
@@ -118,13 +119,13 @@ def regress(
     return weights_at(found.x), (found.objective - size) / unit, size / unit, found.converged
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, 0))
 def losses(predictors: Predictors, response: Responses) -> Scalar:
     return _mean(_rows(predictors, response, response.weights)[0], predictors)
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, 0))
 def score_statistics(predictors: Predictors, response: Responses) -> Float[Array, " features"]:
     """Twice the gain that Newton's method promises for each feature, if the intercepts are optimal."""

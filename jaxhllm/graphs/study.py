@@ -128,11 +128,11 @@ class Study:
             return self.matched(cases, scopes, "exact", learner, **details)
         with jax.enable_x64(True):
             controller = Controller(design)
-            for ridge in _RIDGE * _RIDGE_STEP ** np.arange(_MOST_RIDGES):
-                (optimum,) = controller.fit_terms(edges, [float(ridge) / self.observations])
-                model = to_model(optimum, given_terms=True)
-                if not (doubtful and far_miss(model, self._marginals(cases, []))):
-                    break
+            ridges = (_RIDGE * _RIDGE_STEP**step / self.observations for step in range(_MOST_RIDGES))
+            models = (to_model(controller.fit_terms(edges, [ridge])[0], given_terms=True) for ridge in ridges)
+            model = next(models)
+            while doubtful and far_miss(model, self._marginals(cases, [])) and (firmer := next(models, None)):
+                model = firmer
         report = replace(model.report, learner=learner, details=tuple(details.items()), search="")
         return checked(Model(model.variables, model.factors, report))
 

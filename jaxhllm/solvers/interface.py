@@ -1,11 +1,11 @@
 """What a solver sees: a smooth function, a penalty, and points."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float
 
 Vector = Float[Array, " size"]
@@ -92,4 +92,4 @@ def proximal_step(
 
 
 def select(condition: Bool[Array, ""], chosen: Tree, otherwise: Tree) -> Tree:
-    return cast(Tree, optax.tree.where(condition, chosen, otherwise))
+    return jax.tree.map(lambda first, second: jnp.where(condition, first, second), chosen, otherwise)

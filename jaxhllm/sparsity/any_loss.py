@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
 from jaxhllm.arrays import AnyArray, as_array, dot, safe_sqrt, take
+from jaxhllm.compiling import filter_jit
 from jaxhllm.hierarchical.options import check_count, check_number
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.solvers.implicit import root_tangent
@@ -166,7 +167,7 @@ def solve_padded(
     return _solve(loss, start, groups, np.array(lam), settings)
 
 
-@eqx.filter_jit
+@filter_jit
 def _solve(
     loss: Loss, start: AnyArray, groups: Groups, lams: Float[AnyArray, "*lams"], settings: _Settings
 ) -> Solution:

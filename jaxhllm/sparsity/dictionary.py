@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
 from jaxhllm.arrays import AnyArray, as_array, dot, safe_sqrt, take
+from jaxhllm.compiling import jit
 from jaxhllm.hierarchical.options import check_count, check_number
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.solvers.interface import Scalar
@@ -120,7 +121,7 @@ def learn_dictionary(
     )
 
 
-@partial(jax.jit, static_argnames="nonnegative")
+@partial(jit, static_argnames="nonnegative")
 def _learn(
     X: Float[Array, "rows columns"],
     penalty: _Penalty,

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, ScalarLike
 
 from jaxhllm.arrays import AnyArray, namespace, take
+from jaxhllm.compiling import filter_jit
 from jaxhllm.hierarchical.options import check_choice, check_number
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.solvers.interface import Scalar, Vector
@@ -111,7 +111,7 @@ def duality_gap(
     return _duality_gap(loss, params, as_groups(groups, len(params)), lam, form == "squared")
 
 
-@eqx.filter_jit
+@filter_jit
 def _duality_gap(loss: Loss, params: AnyArray, groups: Groups, lam: ScalarLike, squared: bool) -> Scalar:
     return gap_bound(params, *jax.value_and_grad(loss)(params), groups, lam, squared)
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm.arrays import AnyArray, dot, pad
+from jaxhllm.compiling import jit
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.solvers.interface import Scalar, Vector
 from jaxhllm.sparsity.inputs import is_sparse
@@ -189,7 +190,7 @@ class Subproblem:
         return np.where(diagonal > 1e-12 * total, np.maximum(diagonal, 1e-4 * total), np.inf) ** -0.5
 
 
-@partial(jax.jit, static_argnames="method")
+@partial(jit, static_argnames="method")
 def _minimize_model(
     hessian: _Factored | Float[Array, "capacity capacity"],
     groups: Groups,

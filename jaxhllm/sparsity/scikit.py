@@ -13,7 +13,7 @@ try:
     from sklearn import base, model_selection
     from sklearn.utils import multiclass, validation
 except ImportError as error:
-    raise ImportError("Estimators need scikit-learn. Install it: pip install 'jaxhllm[sklearn]'") from error
+    raise ImportError("Estimators need scikit-learn. Install it: pip install scikit-learn") from error
 
 __all__ = ["base", "checked_groups", "multiclass", "split", "validation"]
 

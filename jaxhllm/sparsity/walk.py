@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxhllm.arrays import pad, ragged, starts
+from jaxhllm.compiling import filter_jit
 from jaxhllm.hierarchical.options import check_count, check_number
 from jaxhllm.messages import warn
 from jaxhllm.model.report import ConvergenceWarning
@@ -215,7 +216,7 @@ def active_set(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _value_and_gradient(loss: Loss, params: Float[np.ndarray, " size"]) -> tuple[Any, Any]:
     return jax.value_and_grad(loss)(params)
 

@@ -17,6 +17,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from jaxhllm.arrays import NOWHERE, AnyArray, dot, ragged, starts
+from jaxhllm.compiling import jit
 from jaxhllm.inference.elimination import log_sum
 
 # For each width, starting a step takes as long as this many table cells. XLA makes one kernel of a loop of
@@ -100,7 +101,7 @@ def adjacency(nodes: int, pairs: Int[np.ndarray, "edges 2"]) -> sparse.csr_array
     return sparse.csr_array((np.ones(len(pairs)), tuple(pairs.T.astype(np.int32))), (nodes, nodes))
 
 
-@jax.jit
+@jit
 def best_states(
     schedule: Schedule,
     scores: Float[AnyArray, "slots states"],
@@ -122,7 +123,7 @@ def best_states(
     return jax.lax.fori_loop(0, schedule.steps, choose, jnp.zeros(len(scores), jnp.int32))
 
 
-@partial(jax.jit, static_argnums=4)
+@partial(jit, static_argnums=4)
 def _marginals(
     schedule: Schedule, scores: Array, tables: Array, at_roots: Array, mild: bool
 ) -> tuple[Array, Array, Array]:
