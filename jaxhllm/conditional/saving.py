@@ -8,9 +8,6 @@ import numpy as np
 from jaxhllm.model.archive import Archive, FilePath, require_known, saving, write_archive
 from jaxhllm.model.codecs import decode, encode
 
-# The other names under which files hold a parameter.
-_NAMES_IN_FILES = {"max_passes": "max_steps"}
-
 
 def write_estimator(
     file: FilePath, estimator: Any, sections: Mapping[str, Any], arrays: Mapping[str, Any]
@@ -24,9 +21,7 @@ def write_estimator(
 
 def read_parameters(archive: Archive, estimator: Any) -> None:
     """Parameters that were added after the file was written keep their defaults."""
-    parameters: dict[str, Any] = {
-        _NAMES_IN_FILES.get(name) or name: own for name, own in archive.sections["parameters"].items()
-    }
+    parameters = archive.sections["parameters"]
     require_known(parameters, estimator.get_params(), "the parameter")
     estimator.set_params(**{name: decode(value) for name, value in parameters.items()})
 
