@@ -33,13 +33,17 @@ WORKLOADS = {
     "sachs-pseudo": Workload("sachs", "pseudo", 0.128, 6, 32.5, 5.434901),
     "nltcs": Workload("nltcs.train", "pseudo", 0.128, 7, 62.4, 4.9691795),
     "news100": Workload("news100", "pseudo", 0.032, 3, 391.9, 14.3864177),
+    "usps": Workload("usps.train", "pseudo", 0.512, 5, 253.6, 123.2868678),
 }
 
 
 def last_objective(folder: str, name: str) -> float:
     work = WORKLOADS[name]
     lams = work.first_lam / 2.0 ** np.arange(work.lams)
-    return hllm.fit_path(read(Path(folder), work.table), lams=lams, loss=work.loss)[-1].report.objective
+    table, options = read(Path(folder), work.table, 2000 if name == "usps" else None), {}
+    if name == "usps":
+        table, options = table.drop(columns="digit") // 64, {"parameterization": "weighted_ising"}
+    return hllm.fit_path(table, lams=lams, loss=work.loss, **options)[-1].report.objective
 
 
 def yardstick() -> float:
