@@ -7,7 +7,7 @@ import jaxhllm as hllm
 from jaxhllm.data.table import read_table
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.options import Options
-from jaxhllm.selection import costs
+from jaxhllm.selection import costs, pruning
 from jaxhllm.selection.splits import Observations
 
 EVERYTHING = expand(random_counts((2, 3, 2, 3, 2), seed=2, rows=20_600, spread=0.4)).sample(
@@ -133,3 +133,19 @@ def test_bootstrap_separates_true_terms_from_noise():
     assert (frequencies["frequency"][:4] == 1).all()
     assert frequencies["frequency"][4:].between(0, 1, inclusive="neither").all()
     assert len(frequencies) > 4
+
+
+def test_testing_distant_terms_together_keeps_what_one_refit_each_keeps(monkeypatch):
+    random = np.random.default_rng(0)
+    table = np.cumsum(random.random((1000, 40)) < np.linspace(0.3, 0.45, 40), axis=1) % 2
+    singles, try_dropping = [], pruning._Pruner.try_dropping
+    monkeypatch.setattr(
+        pruning._Pruner,
+        "try_dropping",
+        lambda self, batch: (singles.append(len(batch) == 1), try_dropping(self, batch)),
+    )
+    together, refits = hllm.fit(table, lam=0.06, goal="structure").terms, sum(singles)
+    monkeypatch.setattr(pruning, "_WORTH_COMPILING", np.inf)
+    assert together == hllm.fit(table, lam=0.06, goal="structure").terms
+    assert 15 < len(together) < 39
+    assert 3 * refits < sum(singles) - refits

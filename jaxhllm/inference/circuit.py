@@ -14,7 +14,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
@@ -247,6 +248,9 @@ class Circuit:
 class LookUps:
     """What a `Circuit` does, for rows in which nothing is unknown: a product with a sparse matrix."""
 
+    # The matrices' values would be two thirds of a mixture's memory, so those of one size share them.
+    _ones: ClassVar[WeakValueDictionary[int, np.ndarray]] = WeakValueDictionary()
+
     def __init__(self, graph: FactorGraph, codes: Int[np.ndarray, "rows variables"]) -> None:
         from scipy.sparse import csr_array
 
@@ -254,7 +258,9 @@ class LookUps:
         for variables, strides in zip(graph.variables.T, graph.strides.T, strict=True):
             cells = cells + codes.take(variables, axis=1, mode="clip") * strides
         bounds = np.arange(len(codes) + 1, dtype=np.int32) * cells.shape[1]
-        self._uses = csr_array((np.ones(cells.size), cells.ravel(), bounds), (len(codes), len(graph.values)))
+        if (ones := self._ones.get(cells.size)) is None:
+            ones = self._ones[cells.size] = np.ones(cells.size)
+        self._uses = csr_array((ones, cells.ravel(), bounds), (len(codes), len(graph.values)))
 
     def run(self, logs: PerCell) -> tuple[PerRow, Callable[[np.ndarray], PerCell]]:
         return (self._uses @ logs.T).T, lambda counts: np.broadcast_to(counts @ self._uses, logs.shape)

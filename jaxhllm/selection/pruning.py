@@ -1,16 +1,23 @@
 """Backward elimination: keep only the terms that the data clearly need, and the sub-terms of those."""
 
+from collections import defaultdict
 from collections.abc import Set
+from functools import partial
+from itertools import compress
 from math import comb
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
+from jaxhllm.arrays import pad
+from jaxhllm.compiling import jit
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term, faces, in_order
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.export import to_factors
+from jaxhllm.hierarchical.objective import Objective
+from jaxhllm.losses.rows import Rows
 from jaxhllm.selection.scores import appearances, row_losses
 
 # Refits keep this share of lam. That is too little to bias a test, and keeps separated cells finite.
@@ -20,6 +27,9 @@ _LARGEST_RISK = 0.005
 _RISK_TIMES_OBSERVATIONS = 5
 # A term whose estimated statistic is this many times its threshold is kept without a refit.
 _OBVIOUS = 10
+# So is one whose share of a joint refit is this many times. Sharing needs a program, which costs so many refits.
+_CLEAR, _WORTH_COMPILING = 1.1, 8
+_SIMPSON = ((0, 1 / 6), (0.5, 4 / 6), (1, 1 / 6))
 _BACKFITS = 20
 _TIGHT_OBSERVATIONS = 10**6
 
@@ -29,7 +39,8 @@ def prune(controller: Controller, lam: float, observations: int) -> Set[Term]:
 
     Only terms with no super-term are tested, so the result is hierarchical. A threshold is the chi-squared
     quantile with Bonferroni's correction for all terms of that order. Terms that look weak are dropped in
-    batches, and a refit checks each batch: one that costs more than was estimated is halved.
+    batches, and a refit checks each batch: one that costs more than was estimated is halved. Terms that
+    look strong are tested many to a refit where they lie far apart, and those still in doubt one by one.
     """
     pruner = _Pruner(controller, lam * REFIT_SHARE, observations)
     while candidates := in_order(
@@ -43,12 +54,30 @@ def prune(controller: Controller, lam: float, observations: int) -> Set[Term]:
         if weak := [entry for entry in ranked if entry[2] < entry[1]]:
             pruner.try_dropping(weak)
             continue
+        pruner.kept.update(term for term, threshold, estimate in ranked if estimate > _OBVIOUS * threshold)
+        for group in _far_apart([term for term, *_ in ranked if term not in pruner.kept], pruner.terms):
+            pruner.keep_the_clear(group)
         for entry in ranked:
-            if entry[2] > _OBVIOUS * entry[1]:
-                pruner.kept.add(entry[0])
-            else:
+            if entry[0] not in pruner.kept:
                 pruner.try_dropping([entry])
     return pruner.terms
+
+
+def _far_apart(terms: list[Term], model: Set[Term]) -> list[list[Term]]:
+    """Groups in which no pair of the model links two terms, or none if they would save few refits."""
+    near: dict[int, set[int]] = defaultdict(set)
+    for term in model:
+        for variable in term:
+            near[variable].update(term)
+    groups: list[tuple[list[Term], set[int]]] = []
+    for term in terms:
+        group = next((group for group in groups if group[1].isdisjoint(term)), None)
+        if group is None:
+            groups.append(group := ([], set()))
+        group[0].append(term)
+        group[1].update(*(near[variable] for variable in term))
+    worthwhile = len(terms) - len(groups) >= _WORTH_COMPILING
+    return [members for members, _ in groups if worthwhile and len(members) > 1]
 
 
 class _Pruner:
@@ -76,6 +105,26 @@ class _Pruner:
         else:
             self.try_dropping(batch[: len(batch) // 2])
             self.try_dropping(batch[len(batch) // 2 :])
+
+    def keep_the_clear(self, terms: list[Term]) -> None:
+        """One refit tests all these distant terms. The rise in deviance is shared out along the way to it."""
+        trial = self.controller.branch([0])
+        trial.fit_terms(self.terms.difference(terms), [self.lam], slack=self.slack)
+        before, after = self.controller.scans[0], trial.scans[0]
+        problem, layout = before.problem, before.problem.layout
+        (end,) = layout.carry_over([after.params], after.problem.layout)
+        move = pad(end, len(before.params)) - before.params
+        slopes = sum(
+            weight
+            * np.asarray(
+                _gradient(problem.objective, problem.rows, before.params + share * move, before.dtype)
+            )
+            for share, weight in _SIMPSON
+        )
+        rises = np.bincount(layout.block, (slopes * move)[layout.mains :][: len(layout.block)])
+        shares = 2 * self.observations * rises[[layout.terms.index(term) for term in terms]].clip(0)
+        shares *= min(1, (self._deviance(trial) - self.deviance) / max(shares.sum(), 1))
+        self.kept.update(compress(terms, shares > _CLEAR * self.thresholds(terms)))
 
     def thresholds(self, terms: list[Term]) -> Float[np.ndarray, " terms"]:
         from scipy.special import chdtri
@@ -110,6 +159,13 @@ class _Pruner:
             * self.observations
             * float(np.average(row_losses(controller, scan), weights=scan.problem.rows.counts))
         )
+
+
+@partial(jit, static_argnums=3)
+def _gradient(
+    objective: Objective, rows: Rows, params: Float[Array, " params"], dtype: np.dtype
+) -> Float[Array, " params"]:
+    return objective.smooth_part(rows, dtype=dtype)(params)[1]
 
 
 def _wald_statistic(table: np.ndarray, margin: np.ndarray) -> float:
