@@ -1,6 +1,6 @@
 """Lengths to pad a growing working set to, so that a whole path compiles its solver once or twice."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import ceil
 
 import numpy as np
@@ -45,6 +45,15 @@ class Capacity:
         Problem.padded(design, design.layout(terms), room)
         return capacity
 
+    def shrunk_to(self, terms: Sequence[Term]) -> "Capacity":
+        """The room for many more steps on these terms. On few rows, only a program that is compiled will pay."""
+        if not _has_few_rows(self.design):
+            smaller = Capacity.just_for(self.design, terms)
+            return min(smaller, self, key=lambda each: each.lengths["params"])
+        first = Capacity(self.design)
+        first.problem(self.design.layout([]))
+        return first if first.holds(terms) else self
+
     def holds(self, terms: Iterable[Term]) -> bool:
         """Whether these terms are likely to fit with no new compilation."""
         layout = self.design.layout(terms)
@@ -79,11 +88,14 @@ class Capacity:
         return Problem.padded(self.design, layout, room)
 
 
+def _has_few_rows(design: Design) -> bool:
+    return max(design.observations, len(design.rows.counts)) * _PARAMS_PER_OBSERVATION <= _FEWEST_PARAMS
+
+
 def _first_lengths(design: Design) -> dict[str, int]:
     basis, variables = design.basis, len(design.columns)
     cells = len(design.rows.counts) * basis.features
-    few = max(design.observations, len(design.rows.counts)) * _PARAMS_PER_OBSERVATION <= _FEWEST_PARAMS
-    usual = _FEWEST_PARAMS if few else _USUAL_PARAMS
+    usual = _FEWEST_PARAMS if _has_few_rows(design) else _USUAL_PARAMS
     budget = max(min(max(usual, cells / _CELLS_PER_PARAM), _MOST_PARAMS) / design.copies, _FEWEST_IN_A_COPY)
     is_ising = design.options.parameterization == "ising"
     pair_size = 1 if is_ising else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)

@@ -132,13 +132,9 @@ class Controller:
         """A controller that searches only the pairs and these terms. Other terms drop out at its next fit."""
         other = copy(self)
         other._freeze(terms)
-        # Many steps are still to come, so a compilation with no padding pays, if all pairs fit in less room.
-        pairs = comb(len(self.design.columns), 2)
-        if pairs <= self.capacity.lengths["terms"]:
-            exact = Capacity.just_for(
-                self.design, in_order({*all_terms(len(self.design.columns), 2), *terms, *self.design.forced})
-            )
-            other.capacity = min(exact, self.capacity, key=lambda each: each.lengths["params"])
+        if comb(len(self.design.columns), 2) <= self.capacity.lengths["terms"]:
+            pairs = all_terms(len(self.design.columns), 2)
+            other.capacity = self.capacity.shrunk_to(in_order({*pairs, *terms, *self.design.forced}))
         if other.active != self.active:
             other._trail = Trail()
             other.fit_terms(other.active, self._trail.last_lams, slack=ROUGH)
