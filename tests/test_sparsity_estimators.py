@@ -60,9 +60,10 @@ def test_a_wide_path_on_growing_working_sets_is_scikit_learns():
     )
 
 
-def test_a_dense_solution_of_sparse_data_never_forms_its_hessian():
-    X = scipy.sparse.random_array((500, 300), density=0.02, rng=0, format="csr")
-    y = np.random.default_rng(0).random(500) < 0.5
+@pytest.mark.parametrize("seed", [0, 21, 25])
+def test_a_dense_solution_of_nearly_separable_sparse_data(seed):
+    X = scipy.sparse.random_array((500, 300), density=0.02, rng=seed, format="csr")
+    y = np.random.default_rng(seed).random(500) < 0.5
     path = sparsity.linear_path(X, y, loss="logistic", lams=[2e-5])
     best, _ = cone_optimum(X, y.astype(float), sparsity.as_groups(None, 300), 2e-5, logistic=True)
     assert np.count_nonzero(path.coefs) > 256

@@ -24,6 +24,9 @@ from jaxhllm.sparsity.regression import Data, Fit, Rows
 from jaxhllm.sparsity.working_set import capacity, padded, restrict
 
 _MOST_NEWTON_STEPS, _MOST_HALVINGS = 100, 30
+# Where classes nearly separate, a logistic model can be flat along a slope, and so have no minimum to reach.
+_STEPS_PER_MODEL = 1000
+_ROUNDING = 1e-12
 # A model is minimised to this share of the last optimality measure. It is rebuilt when a step gains too little.
 _FIRST_TOLERANCE, _FORCING, _STALE = 1e-4, 0.02, 0.2
 # A large logistic Hessian only guides the steps, so it is formed in float32. This much keeps it positive.
@@ -84,8 +87,9 @@ class Subproblem:
         slopes = data.slopes(predictions)
         for _ in range(_MOST_NEWTON_STEPS):
             model = self._model = self._model or self._build_model(predictions)
+            allowed = min(max_steps - spent, _STEPS_PER_MODEL if data.logistic else max_steps)
             target, expected, reached, steps = self._minimize(
-                model, coef, gradient, slopes.sum(), lam, inner, max_steps - spent
+                model, coef, gradient, slopes.sum(), lam, inner, allowed
             )
             shift = -(slopes.sum() / model.total + model.means @ (target - coef)) * data.intercept
             change = self.columns @ (target - coef) + shift
@@ -158,7 +162,7 @@ class Subproblem:
 
         if not self.data.logistic:
             return 1.0
-        ceiling = objective(0) * (1 + tolerance)
+        ceiling = objective(0) * (1 + max(tolerance**2, _ROUNDING))
         return next((share for share in 0.5 ** np.arange(_MOST_HALVINGS) if objective(share) <= ceiling), 0.0)
 
     def _build_model(self, predictions: Rows) -> _Model:
