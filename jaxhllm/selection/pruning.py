@@ -14,6 +14,7 @@ from jaxhllm.compiling import jit
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term, faces, in_order
+from jaxhllm.hierarchical.capacity import Capacity
 from jaxhllm.hierarchical.controller import ROUGH, Controller
 from jaxhllm.hierarchical.export import to_factors
 from jaxhllm.hierarchical.objective import Objective
@@ -29,6 +30,7 @@ _RISK_TIMES_OBSERVATIONS = 5
 _OBVIOUS = 10
 # So is one whose share of a joint refit is this many times. Sharing needs a program, which costs so many refits.
 _CLEAR, _WORTH_COMPILING = 1.1, 8
+_WORTH_SHRINKING = 10
 _SIMPSON = ((0, 1 / 6), (0.5, 4 / 6), (1, 1 / 6))
 _BACKFITS = 20
 _TIGHT_OBSERVATIONS = 10**6
@@ -55,7 +57,10 @@ def prune(controller: Controller, lam: float, observations: int) -> Set[Term]:
             pruner.try_dropping(weak)
             continue
         pruner.kept.update(term for term, threshold, estimate in ranked if estimate > _OBVIOUS * threshold)
-        for group in _far_apart([term for term, *_ in ranked if term not in pruner.kept], pruner.terms):
+        doubtful = [term for term, *_ in ranked if term not in pruner.kept]
+        if len(doubtful) >= _WORTH_COMPILING:
+            controller.capacity = pruner.shrink()
+        for group in _far_apart(doubtful, pruner.terms):
             pruner.keep_the_clear(group)
         for entry in ranked:
             if entry[0] not in pruner.kept:
@@ -105,6 +110,16 @@ class _Pruner:
         else:
             self.try_dropping(batch[: len(batch) // 2])
             self.try_dropping(batch[len(batch) // 2 :])
+
+    def shrink(self) -> Capacity:
+        """Give up the padding that the dropped terms needed, if it is most of each refit's work."""
+        capacity = self.controller.capacity
+        smaller = capacity.shrunk_to(in_order(self.terms))
+        if _WORTH_SHRINKING * smaller.lengths["params"] < capacity.lengths["params"]:
+            self.controller.capacity = smaller
+            self.controller.fit_terms(self.terms, [self.lam], slack=self.slack)
+            self.deviance = self._deviance(self.controller)
+        return self.controller.capacity
 
     def keep_the_clear(self, terms: list[Term]) -> None:
         """One refit tests all these distant terms. The rise in deviance is shared out along the way to it."""
