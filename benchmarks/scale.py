@@ -19,7 +19,7 @@ PLANTED = {
     "10,000x1,000": (10_000, 1_000, {"lam": 0.06}),
     "2^24-states": (20_000, 24, {"lam": 0.02, "loss": "exact"}),
 }
-PUBLIC = {"splice": {"lam": 0.02}, "pf02826": {"lam": 0.1, "max_order": 2}}
+PUBLIC = {"splice": {"lam": 0.03}, "pf02826": {"lam": 0.1, "max_order": 2}}
 
 
 def learn(folder: str, name: str) -> str:
