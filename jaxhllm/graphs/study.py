@@ -128,11 +128,16 @@ class Study:
             return self.matched(cases, scopes, "exact", learner, **details)
         with jax.enable_x64(True):
             controller = Controller(design)
-            ridges = (_RIDGE * _RIDGE_STEP**step / self.observations for step in range(_MOST_RIDGES))
-            models = (to_model(controller.fit_terms(edges, [ridge])[0], given_terms=True) for ridge in ridges)
-            model = next(models)
-            while doubtful and far_miss(model, self._marginals(cases, [])) and (firmer := next(models, None)):
-                model = firmer
+
+            def at_ridge(step: int) -> Model:
+                (optimum,) = controller.fit_terms(edges, [_RIDGE * _RIDGE_STEP**step / self.observations])
+                return to_model(optimum, given_terms=True)
+
+            model = at_ridge(0)
+            for step in range(1, _MOST_RIDGES):
+                if not (doubtful and far_miss(model, self._marginals(cases, []))):
+                    break
+                model = at_ridge(step)
         report = replace(model.report, learner=learner, details=tuple(details.items()), search="")
         return checked(Model(model.variables, model.factors, report))
 

@@ -1,7 +1,7 @@
 """Backward elimination: keep only the terms that the data clearly need, and the sub-terms of those."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from functools import partial
 from itertools import compress
 from math import comb
@@ -100,8 +100,7 @@ class _Pruner:
     def try_dropping(self, batch: list[tuple[Term, float, float]]) -> None:
         """Drop those of these terms, each with its threshold and estimate, that a refit shows to be weak."""
         terms, thresholds, estimates = zip(*batch, strict=True)
-        trial = self.controller.branch([0])
-        trial.fit_terms(self.terms.difference(terms), [self.lam], slack=self.slack)
+        trial = self._without(terms)
         deviance = self._deviance(trial)
         if deviance - self.deviance <= min(thresholds) + (sum(estimates) if len(batch) > 1 else 0):
             self.controller, self.deviance, self.terms = trial, deviance, self.terms.difference(terms)
@@ -123,8 +122,7 @@ class _Pruner:
 
     def keep_the_clear(self, terms: list[Term]) -> None:
         """One refit tests all these distant terms. The rise in deviance is shared out along the way to it."""
-        trial = self.controller.branch([0])
-        trial.fit_terms(self.terms.difference(terms), [self.lam], slack=self.slack)
+        trial = self._without(terms)
         before, after = self.controller.scans[0], trial.scans[0]
         problem, layout = before.problem, before.problem.layout
         (end,) = layout.carry_over([after.params], after.problem.layout)
@@ -166,6 +164,11 @@ class _Pruner:
             margin = margin.reshape(table.shape) * self.observations / rows.counts.sum()
             estimates.append(_wald_statistic(table, margin))
         return np.array(estimates) * appearances(self.design, terms)
+
+    def _without(self, terms: Iterable[Term]) -> Controller:
+        trial = self.controller.branch([0])
+        trial.fit_terms(self.terms.difference(terms), [self.lam], slack=self.slack)
+        return trial
 
     def _deviance(self, controller: Controller) -> float:
         scan = controller.scans[0]
