@@ -1,5 +1,6 @@
 """Compile few programs, and keep only so many."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -12,25 +13,25 @@ MOST_PROGRAMS = 24
 # Round lengths are multiples of 64, and at most a sixteenth above the true length.
 _SMALLEST_STEP, _STEPS_TO_DOUBLE = 64, 16
 
+# How many programs each function holds.
+program_counts: Counter[Callable] = Counter()
+
 
 def jit[Result](function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
     """`jax.jit` for a large program that meets a new shape with every table. It keeps `MOST_PROGRAMS` at most."""
-    programs = 0
 
     @wraps(function)
     def counted(*arguments: Any, **keywords: Any) -> Result:
-        nonlocal programs
-        programs += 1
+        program_counts[function] += 1
         return function(*arguments, **keywords)
 
     compiled: Any = jax.jit(counted, **options)
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Result:
-        nonlocal programs
-        if programs >= MOST_PROGRAMS:
+        if program_counts[function] >= MOST_PROGRAMS:
             compiled.clear_cache()
-            programs = 0
+            del program_counts[function]
         return compiled(*arguments, **keywords)
 
     return call
