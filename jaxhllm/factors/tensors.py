@@ -1,7 +1,7 @@
 """Padded factor tensors: batches of terms of one order, each with its table of log-potentials."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from math import prod
 
@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhllm._util.arrays import AnyArray, namespace
+from jaxhllm._util.arrays import PRECISION, AnyArray, dot, namespace, take
 
-_MOST_TALLY_CELLS = 2**24
+# Factors that are not kept as tables are written as one only up to this size.
+_MOST_TALLY_CELLS, _MOST_CELLS = 2**24, 2**26
 
 
 class TableFactors(eqx.Module):
@@ -86,6 +87,62 @@ class AgreementFactors(eqx.Module):
         return AgreementFactors(self.variables[one], self.weights[one], self.labels).dense().table(0, sizes)
 
 
+class BasisFactors(eqx.Module):
+    """A factor is a small tensor of weights, with each axis multiplied by the basis of its variable.
+
+    Make them with `pack_bases`. All batches of one model have the same `bases` and `bounds`.
+
+    Args:
+        variables: The variables of each factor.
+        weights: Its weight for each product of one basis function of each variable, padded with zeros.
+        bases: The basis functions of every variable of the model, one after another, at each level.
+        bounds: Where each variable's functions begin, and where the last one's end.
+
+    >>> line = np.array([[-1.0], [0.0], [1.0]])
+    >>> (linear,) = pack_bases([((0, 1), np.array([[2.0]]))], [line, line])
+    >>> linear.table(0, (3, 3))[2].tolist()
+    [-2.0, 0.0, 2.0]
+    """
+
+    variables: Int[AnyArray, "factors order"]
+    weights: Float[AnyArray, "factors ..."]
+    bases: Float[AnyArray, "functions levels"]
+    bounds: Int[AnyArray, " variables+1"]
+
+    def log_potentials(self, codes: Int[AnyArray, "factors order rows"]) -> Float[Array, "factors rows"]:
+        """Each factor's value where its variables take these levels."""
+        values = jnp.asarray(self.weights)[..., None]
+        for axis in reversed(range(self.variables.shape[1])):
+            at_codes = jnp.take_along_axis(self._matrices(axis), codes[:, axis, None], axis=2, mode="clip")
+            values = jnp.einsum("f...wr,fwr->f...r", values, at_codes, precision=PRECISION)
+        return values
+
+    def dense(self) -> TableFactors:
+        """The same factors as tables."""
+        tables = self.weights
+        for axis in range(self.variables.shape[1]):
+            tables = jnp.einsum("fw...,fwl->f...l", tables, self._matrices(axis), precision=PRECISION)
+        return TableFactors(self.variables, tables)
+
+    def table(self, index: int, sizes: Sequence[int]) -> Float[AnyArray, " *levels"]:
+        matrices = map(self.matrix, self.variables[index], sizes, strict=True)
+        return expand(self.own_weights(index), list(matrices))
+
+    def matrix(self, variable: int, size: int) -> Float[AnyArray, "levels width"]:
+        """One variable's basis."""
+        return self.bases[self.bounds[variable] : self.bounds[variable + 1], :size].T
+
+    def own_weights(self, index: int) -> Float[AnyArray, " *widths"]:
+        """One factor's weights, with no axis longer than its variable's basis."""
+        return self.weights[index][tuple(map(slice, np.diff(self.bounds)[self.variables[index]]))]
+
+    def _matrices(self, axis: int) -> Float[AnyArray, "factors width levels"]:
+        variables = self.variables[:, axis, None]
+        functions = take(self.bounds, variables) + np.arange(self.weights.shape[1 + axis])[None]
+        own = functions < take(self.bounds, variables + 1)
+        return (take(self.bases, functions) * own[..., None]).astype(self.weights.dtype)
+
+
 class ImpossibleCells(eqx.Module):
     """Each factor is minus infinity where its variables take its levels, and zero elsewhere."""
 
@@ -132,7 +189,7 @@ class TallyFactors(eqx.Module):
         return self.weights[index][reduce(np.add.outer, on, np.zeros((), np.int16))]
 
 
-Potentials = TableFactors | AgreementFactors
+Potentials = TableFactors | AgreementFactors | BasisFactors
 Factors = Potentials | TallyFactors | ImpossibleCells
 
 
@@ -178,6 +235,75 @@ def unpack_tables(
         for index, variables in enumerate(batch.variables.tolist()):
             table = batch.table(index, [sizes[variable] for variable in variables])
             yield tuple(sorted(variables)), table.transpose(np.argsort(variables))
+
+
+def pack_bases(
+    terms: Iterable[tuple[Sequence[int], np.ndarray]], bases: Sequence[np.ndarray] | Mapping[int, np.ndarray]
+) -> tuple[BasisFactors, ...]:
+    """Batch `(variables, weights)` pairs. One call must make all of a model's.
+
+    Args:
+        terms: Pairs of some variables and their weights. An axis of length `w` weighs the first `w` columns
+            of its variable's basis.
+        bases: By variable, a matrix with a row for each level. Only those that the terms have are read.
+
+    Returns:
+        The batches, lowest order first.
+
+    >>> (pairs,) = pack_bases([((0, 1), np.ones((1, 2)))], [np.ones((64, 4)), np.ones((32, 4))])
+    >>> pairs.weights.shape, pairs.bases.shape
+    ((1, 2, 1), (3, 64))
+    """
+    terms, widths = list(terms), defaultdict(int)
+    for variables, weights in terms:
+        for variable, width in zip(map(int, variables), weights.shape, strict=True):
+            widths[variable] = max(widths[variable], width)
+    if not terms:
+        return ()
+    counts = [widths.get(variable, 0) for variable in range(max(widths) + 1)]
+    bounds = np.cumsum([0, *counts], dtype=np.int32)
+    functions = np.zeros((bounds[-1], max(len(bases[variable]) for variable in widths)))
+    for variable, width in widths.items():
+        matrix = bases[variable]
+        functions[bounds[variable] : bounds[variable + 1], : len(matrix)] = matrix[:, :width].T
+    return tuple(
+        BasisFactors(batch.variables, batch.tables, functions, bounds) for batch in pack_tables(terms)
+    )
+
+
+def unpack_bases(
+    factors: Sequence[Factors], sizes: Sequence[int]
+) -> tuple[list[tuple[tuple[int, ...], AnyArray]], list[Float[np.ndarray, "levels width"]]]:
+    """The inverse of `pack_bases`, with each factor's variables in ascending order. Other factors are left out."""
+    batches = [batch for batch in factors if isinstance(batch, BasisFactors)]
+    matrices, terms = [np.zeros((size, 0)) for size in sizes], []
+    for batch in batches:
+        if not np.array_equal(batch.bases, batches[0].bases):
+            raise ValueError("These factors have different bases. Make them all in one call of pack_bases.")
+        for index, variables in enumerate(batch.variables.tolist()):
+            weights = batch.own_weights(index).transpose(np.argsort(variables).tolist())
+            terms.append((tuple(sorted(variables)), weights))
+    for batch in batches[:1]:
+        for variable in range(len(batch.bounds) - 1):
+            if batch.bounds[variable] < batch.bounds[variable + 1]:
+                matrices[variable] = np.asarray(batch.matrix(variable, sizes[variable]))
+    return terms, matrices
+
+
+def expand(weights: Float[AnyArray, " ..."], matrices: Sequence[Float[AnyArray, "levels width"]]) -> AnyArray:
+    """The table of some weights: each of their first axes is multiplied by its matrix. Later axes stay."""
+    xp, shape = namespace(weights, *matrices), [len(matrix) for matrix in matrices]
+    if prod(shape) > _MOST_CELLS:
+        raise ValueError(
+            f"A term of {len(shape)} columns has {prod(shape):,} cells, too many to write as a table, which "
+            "this needs. Fit with a lower max_order."
+        )
+    multiply, table = np.matmul if xp is np else dot, weights
+    for axis, matrix in enumerate(matrices):
+        width = weights.shape[axis]
+        stacked = table.reshape(prod(shape[:axis]), width, -1)
+        table = multiply(matrix[None, :, :width].astype(weights.dtype), stacked)
+    return table.reshape(*shape, *weights.shape[len(shape) :])
 
 
 def _stack(batch: list[tuple[list[int], np.ndarray]]) -> TableFactors:

@@ -27,8 +27,8 @@ def adjacency(model: Model) -> pd.DataFrame:
     [[0.0, -1.386], [-1.386, 0.0]]
     """
     weights = np.zeros((len(model.nodes),) * 2)
-    for term, table in components(model.factors, model.nodes.sizes):
-        if len(term) == 2 and (degrees := np.prod(np.subtract(table.shape, 1))):
+    for term, component in components(model.factors, model.nodes.sizes).items():
+        if len(term) == 2 and (degrees := np.prod(np.subtract((table := component.table()).shape, 1))):
             weight = 4 * table[1, 1] if degrees == 1 else 2 * np.linalg.norm(table) / np.sqrt(degrees)
             weights[term] = weights[term[::-1]] = weight
     names: Any = pd.Index(model.nodes.names, tupleize_cols=False)

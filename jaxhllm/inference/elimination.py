@@ -159,7 +159,7 @@ def conditioned(graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variable
     positions = np.full(len(graph.sizes) + 1, free)
     positions[list(plan.order)] = np.arange(free)
     factors = graph.select(np.unique(np.concatenate([graph.factors_of[variable] for variable in plan.order])))
-    tables = list(_tally_tables(graph, plan, columns))
+    tables = [*_tally_tables(graph, plan, columns), *_basis_tables(graph, plan, columns)]
     if not len(factors.starts):
         return tables
     # The fixed variables of a factor move its first cell, by a different offset in each row.
@@ -216,6 +216,16 @@ def _tally_tables(
         tallies = reduce(np.add.outer, on, np.zeros((), np.int16))[..., None]
         tallies = tallies + others.reshape(*[1] * len(free), -1)
         yield Table(tuple(scope), take(graph.values, tally.start + tallies))
+
+
+def _basis_tables(
+    graph: FactorGraph, plan: Plan, columns: Int[AnyArray, "variables rows"]
+) -> Iterator[Table]:
+    """The terms in a basis, as tables over their free variables only."""
+    if graph.basis_terms:
+        for scope, table in graph.basis_terms.tables(plan.order, columns):
+            positions = [plan.order.index(variable) for variable in scope]
+            yield Table(tuple(sorted(positions)), table.transpose(*np.argsort(positions).tolist(), -1))
 
 
 def _add_two(left: Table, right: Table) -> Table:

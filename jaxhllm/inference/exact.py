@@ -124,5 +124,6 @@ def _chunks(graph: FactorGraph, plans: list[SharedPlan]) -> Iterator[SharedPlan]
     """The same plans, each with few enough rows to bound the memory."""
     for found, rows in plans:
         look_ups = sum(len(graph.factors_of[variable]) * graph.sizes[variable] for variable in found.order)
+        look_ups += graph.basis_terms.widest if graph.basis_terms else 0
         for part in chunks(len(rows), found.cells + look_ups + len(graph.sizes)):
             yield SharedPlan(found, rows[part])

@@ -17,7 +17,9 @@ from jaxhllm.factors.tensors import (
     TableFactors,
     potentials,
     tallies,
+    unpack_bases,
 )
+from jaxhllm.inference.basis_terms import BasisTerms
 
 # On the host, rows are scored in chunks of this many table look-ups, which fit in the processor's cache.
 _LOOK_UPS = 2**17
@@ -42,8 +44,8 @@ class Tally(NamedTuple):
 class FactorGraph:
     """A factor's value at a state is `values[start + sum(strides * state[variables])]`.
 
-    Only `values` may be traced. Unused axes, and those of constant variables, have the variable
-    `len(sizes)` and the stride zero.
+    Terms in a basis are not among these tables. Only `values` and their weights may be traced. Unused axes, and
+    those of constant variables, have the variable `len(sizes)` and the stride zero.
     """
 
     sizes: tuple[int, ...]
@@ -52,6 +54,7 @@ class FactorGraph:
     starts: Int[np.ndarray, " factors"]
     values: Float[AnyArray, " cells"]
     tally: Tally | None = None
+    basis_terms: BasisTerms | None = None
 
     @classmethod
     def of(cls, factors: Sequence[Factors], sizes: tuple[int, ...]) -> FactorGraph:
@@ -82,7 +85,9 @@ class FactorGraph:
             levels[batch.variables] = batch.levels
             tally, tables = Tally(levels, np.array(lengths.sum(), np.int32)), [*tables, batch.weights]
         values = xp.concatenate([xp.zeros(0, dtype), *(xp.asarray(table, dtype).ravel() for table in tables)])
-        return cls(sizes, variables, strides, starts(lengths).astype(np.int32), values, tally)
+        terms, matrices = unpack_bases(factors, sizes)
+        basis_terms = BasisTerms(terms, matrices) if terms else None
+        return cls(sizes, variables, strides, starts(lengths).astype(np.int32), values, tally, basis_terms)
 
     @classmethod
     def of_scopes(
@@ -114,7 +119,12 @@ class FactorGraph:
     def neighbours(self) -> list[int]:
         """For each variable, the others that share a factor with it, as the bits of an integer."""
         masks = [0] * (len(self.sizes) + 1)
-        for scope in [*self.variables.tolist(), self.tally.counted.tolist() if self.tally else []]:
+        tallied = self.tally.counted.tolist() if self.tally else []
+        for scope in [
+            *self.variables.tolist(),
+            tallied,
+            *(self.basis_terms.scopes if self.basis_terms else ()),
+        ]:
             mask = as_bits(scope)
             for variable in scope:
                 masks[variable] |= mask
@@ -135,7 +145,7 @@ class FactorGraph:
         return replace(self.select(kept), values=np.where(impossible, -np.inf, 0.0))
 
     def select(self, factors: Int[np.ndarray, " chosen"]) -> FactorGraph:
-        """The graph with only these factors, and no tally."""
+        """The graph with only these tables, and no other factors."""
         variables, strides, firsts = self.variables[factors], self.strides[factors], self.starts[factors]
         return FactorGraph(self.sizes, variables, strides, firsts, self.values)
 
@@ -160,6 +170,8 @@ class FactorGraph:
     def energy(self, codes: Int[AnyArray, "rows variables"]) -> Any:
         """For each row, the sum of the factors that have no missing cell in it."""
         energies = self._tally_energy(codes.T)
+        if self.basis_terms:
+            energies = energies + self.basis_terms.energy(codes.T)
         if namespace(self.values, codes) is not np:
             return energies + self._energy(codes.T)
         # Factors are grouped by order, so that one large term does not pad the look-ups of all others.

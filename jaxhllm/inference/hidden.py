@@ -30,7 +30,8 @@ def engine_for(graph: FactorGraph, columns: int, method: Method, seed: int | Non
     """The engine for a model in which the variables after the first `columns` are hidden."""
     if columns == len(graph.sizes):
         return Engine(graph, method, seed, sweeps)
-    if columns + 1 == len(graph.sizes) and method != "approximate" and not len(graph.support.starts):
+    only_tables = not (len(graph.support.starts) or graph.basis_terms)
+    if columns + 1 == len(graph.sizes) and method != "approximate" and only_tables:
         mixture = MixtureEngine(graph, columns, method, seed, sweeps)
         if mixture.is_narrower:
             return mixture

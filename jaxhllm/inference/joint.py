@@ -33,7 +33,7 @@ def merged(graph: FactorGraph) -> FactorGraph:
     sizes, states = graph.sizes, prod(graph.sizes)
     if states > _MOST_CELLS or len(graph.starts) < _FEWEST_FACTORS or len(graph.values) > _MOST_CELLS:
         return graph
-    if plan(graph, limit=states // 8) is not None:
+    if graph.basis_terms or plan(graph, limit=states // 8) is not None:
         return graph
     cells, levels = _cells(graph)
     half = int(np.searchsorted(np.cumprod(sizes) ** 2, states))

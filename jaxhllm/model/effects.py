@@ -14,7 +14,8 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxhllm.data.variables import Variables, listed
-from jaxhllm.factors.tensors import Factors, potentials, unpack_tables
+from jaxhllm.factors.components import components
+from jaxhllm.factors.tensors import Factors
 from jaxhllm.factors.terms import Term, closure, in_order
 from jaxhllm.model.report import Covariance, Report
 
@@ -138,9 +139,9 @@ def effects(
         for column, size in enumerate(seen.sizes)
     ]
     estimates: dict[Term, np.ndarray] = {(column,): np.zeros(size) for column, size in enumerate(seen.sizes)}
-    for term, table in unpack_tables(potentials(factors), variables.sizes):
-        for part, effect in _split(term, table[np.ix_(*(codes[column] for column in term))], weights):
-            estimates[part] = estimates.get(part, 0.0) + effect
+    shares = [np.bincount(*parts) for parts in zip(codes, weights, variables.sizes, strict=True)]
+    for term, component in components(factors, variables.sizes, shares).items():
+        estimates[term] = component.table([codes[column] for column in term])
 
     terms = [term for term in in_order(estimates) if min(estimates[term].shape) > 1]
     cells = [(term, cell) for term in terms for cell in product(*map(range, estimates[term].shape))]

@@ -40,7 +40,7 @@ def pseudo_log_prob(
     if isinstance(engine := engine_for(graph, columns, "exact", 0, SWEEPS), HiddenEngine):
         return engine.pseudo_log_probs(codes)[places]
     look_ups = np.count_nonzero(graph.strides) * max(sizes) + (len(sizes) ** 2 // 8 if graph.tally else 1)
-    if look_ups * len(codes) < _WORTH_COMPILING or len(graph.support.starts):
+    if look_ups * len(codes) < _WORTH_COMPILING or len(graph.support.starts) or graph.basis_terms:
         return _on_host(graph, codes)[places]
     length = 1 << int(np.clip(_LOOK_UPS // look_ups, 16, 4096)).bit_length()
     with jax.enable_x64(True):
@@ -60,6 +60,7 @@ def _on_host(graph: FactorGraph, codes: Int[np.ndarray, "rows variables"]) -> Fl
         _LOOK_UPS
         // max(size * len(factors) + 1 for size, factors in zip(graph.sizes, graph.factors_of, strict=True)),
     )
+    step = min(step, 1 + _LOOK_UPS // graph.basis_terms.widest) if graph.basis_terms else step
     for first in range(0, len(codes), step):
         columns = np.ascontiguousarray(codes[first : first + step].T)
         for variable, size in enumerate(graph.sizes):

@@ -1,14 +1,17 @@
 """How strong each term is, with its cells weighed by how often they occur. docs/method.md has the definition."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxhllm._util.arrays import chunks
 from jaxhllm.data.variables import MISSING, Variables
-from jaxhllm.factors.components import components
-from jaxhllm.factors.tensors import Factors, pack_tables
+from jaxhllm.factors.components import Component, Shares, components
+from jaxhllm.factors.tensors import Factors, expand
 from jaxhllm.factors.terms import Term, in_order
 from jaxhllm.inference.exact import log_beliefs
 from jaxhllm.inference.graph import FactorGraph, as_bits
@@ -22,6 +25,9 @@ _TOLERANCE = 1e-7
 _MOST_ROUNDS = 100
 # Log-potentials are clipped here, so that their exponentials stay finite.
 _LARGEST_LOG = 300.0
+# A term in a basis has its levels merged above the first number of cells. Where more than the second are left,
+# or where it is this weak, its strength is its root mean square.
+_FEW_CELLS, _MOST_CELLS, _WEAK = 2**12, 2**14, 0.02
 # Shares are only weights, so a short run of the sampler is enough for a wide model that lacks them.
 _DRAWS, _SWEEPS = 1024, 10
 # Eliminating more cells than this takes longer than that run.
@@ -34,20 +40,52 @@ def strengths(nodes: Variables, factors: Sequence[Factors]) -> dict[Term, float]
     For a weak term that is the component's root mean square over the cells as they occur. Unlike the root
     mean square it stays finite where a cell is empty, and is then small if that cell's levels are rare.
     """
-    shares = _level_shares(nodes, factors)
-    padded = np.zeros((len(nodes), max(nodes.sizes)))
-    padded[np.arange(padded.shape[1]) < np.array(nodes.sizes)[:, None]] = np.concatenate(shares)
-    tables = ((term, table) for term, table in components(factors, nodes.sizes, shares) if len(term) > 1)
-    found = {}
-    for batch in pack_tables(tables):
-        # The terms go on the last axis, where NumPy adds up the short ones fastest.
-        logs = np.ascontiguousarray(np.moveaxis(np.asarray(batch.tables), 0, -1))
-        independent = np.ones(len(batch.variables))
-        for variables, length in zip(batch.variables.T, logs.shape, strict=False):
-            independent = independent[..., None, :] * padded[variables, :length].T
-        values = np.sqrt(2 * _information(logs, independent))
-        found |= zip(map(tuple, np.sort(batch.variables).tolist()), values.tolist(), strict=True)
+    shares, found, by_shape = level_shares(nodes, factors), {}, defaultdict(list)
+    for term, component in components(factors, nodes.sizes, shares).items():
+        if len(term) > 1:
+            own = [shares[variable] for variable in term]
+            size = _root_mean_square(component, own) if component.matrices else np.inf
+            if size < _WEAK or (merged := _merged(component, own, size)) is None:
+                found[term] = size
+            else:
+                by_shape[tuple(map(len, merged[1]))].append((term, *merged))
+    for shape, members in by_shape.items():
+        for part in chunks(len(members), 32 * prod(shape)):
+            terms, parts, margins = zip(*members[part], strict=True)
+            # The terms go on the last axis, where NumPy adds up the short ones fastest.
+            logs, independent = np.stack([one.table() for one in parts], axis=-1), np.ones(len(terms))
+            for margin in zip(*margins, strict=True):
+                independent = independent[..., None, :] * np.transpose(margin)
+            found |= zip(terms, np.sqrt(2 * _information(logs, independent)).tolist(), strict=True)
     return {term: found[term] for term in in_order(found)}
+
+
+def _root_mean_square(component: Component, shares: Shares) -> float:
+    grams = [
+        matrix.T * share @ matrix for matrix, share in zip(component.matrices or [], shares, strict=True)
+    ]
+    return float(np.sqrt(max(np.vdot(component.weights, expand(component.weights, grams)), 0)))
+
+
+def _merged(component: Component, shares: Shares, size: float) -> tuple[Component, Shares] | None:
+    """A term in a basis on fewer cells, with the same root mean square. None if too many cells are left.
+
+    Neighbouring levels are averaged where the basis is narrow, since it is then a smooth function of them.
+    """
+    if component.matrices is None or prod(map(len, shares)) <= _FEW_CELLS:
+        return component, shares
+    lengths, fewest = list(map(len, shares)), [2 * width for width in component.weights.shape]
+    while prod(lengths) > _FEW_CELLS and (excess := np.divide(lengths, fewest)).max() >= 1.5:
+        lengths[int(excess.argmax())] = -(-lengths[int(excess.argmax())] // 2)
+    if prod(lengths) > _MOST_CELLS:
+        return None
+    matrices, totals = [], []
+    for matrix, share, length in zip(component.matrices, shares, lengths, strict=True):
+        firsts = np.arange(length) * len(share) // length
+        totals.append(np.add.reduceat(share, firsts))
+        matrices.append(np.add.reduceat(matrix * share[:, None], firsts) / totals[-1].clip(1e-300)[:, None])
+    scale = size / max(_root_mean_square(Component(component.weights, matrices), totals), 1e-300)
+    return Component(scale * component.weights, matrices), totals
 
 
 def _information(
@@ -72,7 +110,7 @@ def _information(
     return np.maximum((joint * np.log(ratios) - joint + independent).sum(axes), 0.0)
 
 
-def _level_shares(nodes: Variables, factors: Sequence[Factors]) -> list[Float[np.ndarray, " levels"]]:
+def level_shares(nodes: Variables, factors: Sequence[Factors]) -> list[Float[np.ndarray, " levels"]]:
     """How often each level occurs: in the training rows where that is known, and otherwise under the model."""
     if all(name in nodes.frequencies for name in nodes.names):
         return [nodes.frequencies[name] for name in nodes.names]

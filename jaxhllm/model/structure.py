@@ -1,7 +1,7 @@
 """Keep a model's structure static and its weights as the only leaves, and edit its tables."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.arrays import AnyArray
-from jaxhllm.factors.tensors import AgreementFactors, Factors, Potentials, TableFactors
+from jaxhllm.factors.tensors import Factors, Potentials, TableFactors
 from jaxhllm.factors.terms import Term
 
 _WEIGHTS = ("tables", "weights")
@@ -20,8 +20,8 @@ _WEIGHTS = ("tables", "weights")
 class FixedFactors(tuple[Factors, ...]):
     """A tuple of factors whose only leaves are their weights.
 
-    Elimination needs the factors' variables while it is traced, and `grad` takes only floats. So the arrays
-    of integers travel in the pytree's definition, as shapes and bytes that `jit` can hash.
+    Elimination needs the factors' variables while it is traced, and `grad` takes only floats. So all other
+    arrays travel in the pytree's definition, as shapes and bytes that `jit` can hash.
     """
 
     def tree_flatten(self) -> tuple[list[Any], Hashable]:
@@ -29,10 +29,7 @@ class FixedFactors(tuple[Factors, ...]):
         for batch in self:
             parts = {field.name: getattr(batch, field.name) for field in fields(batch)}
             weights += [part for name, part in parts.items() if name in _WEIGHTS]
-            indices = [
-                None if name in _WEIGHTS else (part.shape, np.asarray(part, np.int32).tobytes())
-                for name, part in parts.items()
-            ]
+            indices = [None if name in _WEIGHTS else _hashable(part) for name, part in parts.items()]
             structure.append((type(batch), *indices))
         return weights, tuple(structure)
 
@@ -40,10 +37,15 @@ class FixedFactors(tuple[Factors, ...]):
     def tree_unflatten(cls, structure: Any, weights: Sequence[Any]) -> FixedFactors:
         unused = iter(weights)
 
-        def part(index: tuple[tuple[int, ...], bytes] | None) -> Any:
-            return next(unused) if index is None else np.frombuffer(index[1], np.int32).reshape(index[0])
+        def part(index: tuple[tuple[int, ...], bytes, type] | None) -> Any:
+            return next(unused) if index is None else np.frombuffer(*index[1:]).reshape(index[0])
 
         return cls(kind(*map(part, indices)) for kind, *indices in structure)
+
+
+def _hashable(array: AnyArray) -> tuple[tuple[int, ...], bytes, type]:
+    dtype = np.float64 if jnp.issubdtype(array.dtype, jnp.floating) else np.int32
+    return array.shape, np.asarray(array, dtype).tobytes(), dtype
 
 
 def scopes(factors: Iterable[Factors]) -> set[Term]:
@@ -66,4 +68,4 @@ def _without(batch: Factors, term: list[int]) -> Factors:
     others = np.flatnonzero((np.sort(batch.variables, axis=1) != term).any(axis=1))
     if isinstance(batch, TableFactors):
         return TableFactors(batch.variables[others], batch.tables[others])
-    return AgreementFactors(batch.variables[others], batch.weights[others], batch.labels)
+    return replace(batch, variables=batch.variables[others], weights=batch.weights[others])

@@ -93,9 +93,9 @@ def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: Axes | None =
 
 def _table(model: Model, positions: list[int]) -> Float[np.ndarray, " *levels"]:
     """The sum-to-zero component, with its axes in the order asked for."""
-    for found, table in components(model.factors, model.nodes.sizes):
+    for found, component in components(model.factors, model.nodes.sizes).items():
         if list(found) == sorted(positions):
-            return table.transpose([found.index(position) for position in positions])
+            return component.table().transpose([found.index(position) for position in positions])
     raise ValueError(
         f"{model.nodes.named(positions)} is not a term of this model. Choose one from model.terms."
     )

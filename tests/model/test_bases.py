@@ -1,0 +1,75 @@
+"""A model whose terms are weights in a basis answers as the same model in full tables does."""
+
+from itertools import combinations
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxhllm as hllm
+from jaxhllm.data.variables import Variables
+from jaxhllm.factors.tensors import pack_bases, pack_tables
+from jaxhllm.losses import kernels
+from jaxhllm.model.report import Report
+
+REPORT = Report(objective=0.0, converged=True, loss="pseudo", observations=100)
+SIZES, WIDTHS = (6, 2, 9, 3, 5), (2, 1, 4, 2, 3)
+
+
+@pytest.fixture(scope="module")
+def models():
+    """The bases are not centred, and each term takes some first columns of them."""
+    rng = np.random.default_rng(0)
+    bases = [rng.normal(size=shape) for shape in zip(SIZES, WIDTHS, strict=True)]
+    scopes = [*combinations(range(4), 2), (4, 0), (2, 0, 1), (1, 3, 4), (0, 2, 3, 4)]
+    terms = [(term, rng.normal(0, 0.3, [rng.integers(WIDTHS[i]) + 1 for i in term])) for term in scopes]
+    tables = [((i,), rng.normal(size=size)) for i, size in enumerate(SIZES)] + [((1, 3), np.eye(2, 3))]
+    shares = {name: rng.dirichlet(np.full(size, 5)) for name, size in zip("abcde", SIZES, strict=True)}
+    variables = Variables(tuple("abcde"), tuple(tuple(range(size)) for size in SIZES), frequencies=shares)
+    full = []
+    for term, table in terms:
+        for i in term:
+            table = np.tensordot(table, bases[i][:, : len(table)], (0, 1))
+        full.append((term, table))
+    return (
+        hllm.Model(variables, [*pack_tables(tables), *pack_bases(terms, bases)], REPORT),
+        hllm.Model(variables, pack_tables(tables + full), REPORT),
+    )
+
+
+@pytest.fixture(scope="module")
+def rows(models):
+    complete = models[1].sample(60, seed=0)
+    return complete, complete.mask(np.random.default_rng(0).random(complete.shape) < 0.4)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda model, complete, gappy: model.log_prob(gappy),
+        lambda model, complete, gappy: model.log_prob(gappy[:1]),
+        lambda model, complete, gappy: model.pseudo_log_prob(complete),
+        lambda model, complete, gappy: model.predict_proba(gappy, "c"),
+        lambda model, complete, gappy: model.impute(gappy),
+        lambda model, complete, gappy: model.marginal(["e", "a"], {"c": 3}),
+        lambda model, complete, gappy: model.most_probable({"a": 1}).astype(int),
+        lambda model, complete, gappy: model.entropy({"b": 0}),
+        lambda model, complete, gappy: pd.Series(model.strengths),
+        lambda model, complete, gappy: model.effects()["estimate"],
+        lambda model, complete, gappy: model.effects(coding="reference")["estimate"],
+        lambda model, complete, gappy: hllm.graphs.adjacency(model),
+        lambda model, complete, gappy: model.with_table(["a", "e"], np.eye(6, 5)).marginal("e"),
+    ],
+)
+def test_queries_agree_with_full_tables(models, rows, query):
+    found, expected = (query(model, *rows) for model in models)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_compiled_kernels_agree_with_full_tables(models, rows, x64):
+    codes = models[0].encode(rows[0])
+    found = jax.jit(lambda model: model.traceable.log_prob(codes))(models[0])
+    np.testing.assert_allclose(found, models[1].log_prob(rows[0]))
+    factors = tuple(models[0].factors)
+    np.testing.assert_allclose(kernels.energy(factors, codes) - kernels.log_partition(factors, SIZES), found)
