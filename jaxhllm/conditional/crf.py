@@ -26,7 +26,7 @@ from jaxhllm.conditional.tuning import tune
 from jaxhllm.data.matrices import read_weights
 from jaxhllm.data.survey import read_survey
 from jaxhllm.data.table import Dataset, with_features
-from jaxhllm.data.variables import MAX_FRACTIONS
+from jaxhllm.data.variables import MAX_NOMINAL_NUMBERS
 from jaxhllm.estimators.base import check_is_fitted
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.hierarchical.design import Design
@@ -97,7 +97,7 @@ class HierarchicalCRF(MultiLabelClassifier):
         features = self._training_features(X)
         labels, weights = self._label_table(y, len(features)), read_weights(sample_weight, len(features))
         for _, column in labels.items():
-            require_discrete(column, MAX_FRACTIONS)
+            require_discrete(column, MAX_NOMINAL_NUMBERS)
         dataset = with_features(read_survey(labels, weights), features)
         scaling = Scaling.standard(features, dataset.counts)
         dataset = replace(dataset, features=(features - scaling.centre) / scaling.scale)

@@ -104,6 +104,11 @@ def amounts(column: pd.Series, option: str) -> Float[np.ndarray, " rows"]:
     return values
 
 
+def are_whole(counts: Float[np.ndarray, " rows"]) -> bool:
+    # Counts that were worked out from shares may be off in their last digits.
+    return bool(np.all(np.abs(counts - counts.round()) <= 1e-9 * counts))
+
+
 def without_totals(
     frame: pd.DataFrame, counts: Float[np.ndarray, " rows"]
 ) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:

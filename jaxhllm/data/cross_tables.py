@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxhllm.data.counts import ROUNDING, is_count_name, is_total
 from jaxhllm.data.frames import TableLike, as_frame
-from jaxhllm.data.variables import FEWEST_IDENTIFIERS, MAX_LEVELS, MAX_WHOLE_NUMBERS, Variables
+from jaxhllm.data.variables import FEWEST_IDENTIFIERS, MANY_LEVELS, MAX_LEVELS, Variables
 
 # Rating scales end here, so larger numbers are more likely counts than answers.
 _HIGHEST_ANSWER = 10
@@ -95,7 +95,7 @@ def labelled_counts(frame: pd.DataFrame, known: Variables | None = None) -> pd.S
     varied = not small and np.mean([len(set(column)) for column in values.T]) > len(values) / 2
     if both_named:
         respondents = _RESPONDENTS.fullmatch(str(frame.index.names[0])) or (
-            frame.index.dtype.kind in "iuf" and len(frame) > MAX_WHOLE_NUMBERS
+            frame.index.dtype.kind in "iuf" and len(frame) > MANY_LEVELS
         )
         if whole and not respondents and (few_rows or varied):
             return _stacked(cells, None)

@@ -42,6 +42,11 @@ def is_frame(table: Any) -> bool:
     return isinstance(table, pd.DataFrame) or _foreign(table) is not None
 
 
+def has_no_names(table: Any) -> bool:
+    """Whether this is an array, a sparse matrix or a list of rows."""
+    return not (is_frame(table) or isinstance(table, pd.Series | str | os.PathLike))
+
+
 def series_like(answer: pd.Series, table: TableLike) -> Any:
     """A value for each row of the table: a Series of the table's library, or an array for an array."""
     if isinstance(table, pd.DataFrame | str | os.PathLike):

@@ -16,11 +16,13 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from jaxhllm._util.messages import warn
 from jaxhllm.data.counts import CountsLike, likely_counts, split_counts
+from jaxhllm.data.cuts import even_gaps
 from jaxhllm.data.frames import TableLike, as_frame, is_frame, with_columns
+from jaxhllm.data.identifiers import are_serial_numbers, is_id_name, is_row_names, words_of
 from jaxhllm.data.spelling import Lookup
 from jaxhllm.data.variables import (
-    MAX_FRACTIONS,
     MAX_LEVELS,
+    MAX_NOMINAL_NUMBERS,
     Variables,
     factorize,
     find_column,
@@ -30,27 +32,22 @@ from jaxhllm.data.variables import (
 )
 
 # A number of bins, or the cut points between them.
-Bins = int | Sequence[float]
+Cuts = int | Sequence[float]
 DEFAULT_BINS = 4
 _LOWER_EDGE = re.compile(r"(-?[0-9.]+(?:e[+-][0-9]+)?) (?:to under .*|and over)")
 # These match a column's name once its words are in lower case and joined by underscores.
-_ID = re.compile(
-    r"(.*_)?(ids?|uid|index|idx|key|serial|seqn|rownames?)(_\d+)?|(case|user|resp|hh|row|p)_?(id|no|num)|.*_(no|nr)|unnamed_0"
-)
 _WEIGHT = re.compile(
     r"(?!birth|body)(.*_)?(p?weights?|wts?|i?pt?w)(_?\d+)?|w|weight_.*_(adj|final)|wt(int|mec|ss|fa).*|"
     r".*(wgt|wght).*|(samp|sample|per|hh)(wt|weight)"
 )
 _BODY_SIZE = re.compile(r"(.*_)?(height|ht|length|bmi)(_.*)?")
-# Fewer distinct whole numbers than this may well be measurements, even if they leave no gap.
-_FEWEST_SERIAL_NUMBERS = 100
 
 
 def bin_columns(
     table: TableLike,
     columns: Any = None,
     *,
-    bins: Bins | Mapping[Hashable, Bins] = DEFAULT_BINS,
+    bins: Cuts | Mapping[Hashable, Cuts] = DEFAULT_BINS,
     counts: CountsLike = None,
     like: Any = None,
 ) -> Any:
@@ -149,7 +146,7 @@ def merge_rare(
 def _measurements(frame: pd.DataFrame, counts: CountsLike) -> list[Hashable]:
     """The columns to bin when none is named. Binning an ID or a weight would pass it off as a variable."""
     continuous = [name for name, column in frame.items() if _is_continuous(column)]
-    words = {name: re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", str(name)).lower() for name in frame}
+    words = {name: words_of(name) for name in frame}
     bodies, of_counts = any(map(_BODY_SIZE.fullmatch, words.values())), likely_counts(frame)
     reasons = {}
     for name in continuous:
@@ -160,9 +157,7 @@ def _measurements(frame: pd.DataFrame, counts: CountsLike) -> list[Hashable]:
             reasons[name] = "counts"
         elif weight and np.nanmin(values) >= 0:
             reasons[name] = "weights"
-        elif (_ID.fullmatch(words[name]) and not (values % 1 > 0).any()) or (
-            counts is None and _are_serial_numbers(values)
-        ):
+        elif _is_id(name, values, counted=counts is not None):
             reasons[name] = "an ID"
     if reasons:
         shown = ", ".join(f"{name!r} ({reason}?)" for name, reason in reasons.items())
@@ -170,15 +165,12 @@ def _measurements(frame: pd.DataFrame, counts: CountsLike) -> list[Hashable]:
     return [name for name in continuous if name not in reasons]
 
 
-def _are_serial_numbers(values: Float[np.ndarray, " rows"]) -> bool:
-    """Whether these are whole numbers that never repeat, although they lie too close for that to be chance."""
-    if not np.isfinite(values).all() or (values % 1).any() or len(np.unique(values)) < len(values):
+def _is_id(name: Hashable, values: Float[np.ndarray, " rows"], *, counted: bool) -> bool:
+    if (values[np.isfinite(values)] % 1).any():
         return False
-    if values.min() in (0, 1) and np.ptp(values) == len(values) - 1:
-        return True
-    # Measurements drawn evenly from this range would have about this many pairs of equal values.
-    expected_ties = len(values) ** 2 / (2 * np.ptp(values))
-    return len(values) >= _FEWEST_SERIAL_NUMBERS and expected_ties > 10
+    distinct = np.isfinite(values).all() and len(np.unique(values)) == len(values)
+    named = is_row_names(name) or is_id_name(name, distinct=bool(distinct))
+    return named or bool(distinct and not counted and are_serial_numbers(name, values))
 
 
 def _chosen(columns: Any, frame: pd.DataFrame) -> list[Hashable]:
@@ -212,7 +204,7 @@ def _levels_like(like: Any, frame: pd.DataFrame, columns: Any) -> dict[Hashable,
 def _merge(column: pd.Series, levels: Sequence[Hashable], other: str, find: Any) -> pd.Categorical:
     found, labels = factorize(column, column.name)
     codes = [levels.index(other) if code is None else code for code in map(find, labels)]
-    return pd.Categorical.from_codes(np.array([*codes, -1])[found], pd.Index(list(levels)), ordered=True)
+    return pd.Categorical.from_codes(np.array([*codes, -1])[found], pd.Index(list(levels)))
 
 
 def _is_binned(column: pd.Series, levels: Sequence[Hashable]) -> bool:
@@ -221,7 +213,7 @@ def _is_binned(column: pd.Series, levels: Sequence[Hashable]) -> bool:
 
 def _is_continuous(column: pd.Series) -> bool:
     column = column.infer_objects()
-    return is_numeric_dtype(column) and not is_bool_dtype(column) and column.nunique() > MAX_FRACTIONS
+    return is_numeric_dtype(column) and not is_bool_dtype(column) and column.nunique() > MAX_NOMINAL_NUMBERS
 
 
 def _numbers(column: pd.Series) -> Float[np.ndarray, " rows"]:
@@ -244,7 +236,7 @@ def _choose_cuts(values: np.ndarray, weights: np.ndarray, bins: Any, name: Hasha
         distinct, places = np.unique(values[usable], return_inverse=True)
         if len(distinct) < 2:
             raise ValueError(f"Column {name!r} has under two distinct numbers. Drop it, or give cut points.")
-        gaps = _even_gaps(np.bincount(places, weights[usable]).cumsum(), int(bins))
+        gaps = even_gaps(np.bincount(places, weights[usable]).cumsum(), int(bins))
         return [_roundest(float(distinct[gap]), float(distinct[gap + 1])) for gap in gaps]
     cuts = list(bins) if isinstance(bins, Iterable) else []
     increasing = all(isinstance(cut, Real) for cut in cuts) and all(a < b for a, b in pairwise(cuts))
@@ -255,17 +247,6 @@ def _choose_cuts(values: np.ndarray, weights: np.ndarray, bins: Any, name: Hasha
         f"bins={bins!r} is not allowed for column {name!r}. Pass a whole number from 2 to {MAX_LEVELS}, "
         "or a list of increasing cut points."
     )
-
-
-def _even_gaps(cumulative: np.ndarray, bins: int) -> list[int]:
-    """After which distinct values to cut. Each cut shares out what is left, so that ties waste no bins."""
-    gaps, start, below = [], 0, 0.0
-    for left in range(bins, 1, -1):
-        if start < len(cumulative) - 1:
-            target = below + (cumulative[-1] - below) / left
-            gaps.append(start + int(np.abs(cumulative[start:-1] - target).argmin()))
-            start, below = gaps[-1] + 1, cumulative[gaps[-1]]
-    return gaps
 
 
 def _roundest(low: float, high: float) -> float:

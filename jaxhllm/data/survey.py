@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxhllm.data.counts import amounts, row_values, split_counts
+from jaxhllm.data.counts import amounts, are_whole, row_values, split_counts
+from jaxhllm.data.declarations import NO_DECLARATIONS, Declarations
 from jaxhllm.data.distinct import distinct_rows
+from jaxhllm.data.frames import has_no_names
 from jaxhllm.data.observations import Observations, renumbered
 from jaxhllm.data.table import (
     CountsLike,
@@ -37,6 +39,8 @@ def read_survey(
     clusters: ColumnLike = None,
     missing: MissingPolicy = "use",
     modelled: Collection[Hashable] = (),
+    declarations: Declarations = NO_DECLARATIONS,
+    few_bins: bool = False,
 ) -> Dataset:
     """`read_table` for a learner that weighs evidence. The counts then add up to the number of observations.
 
@@ -48,7 +52,7 @@ def read_survey(
     [0.5, 1.0, 1.5]
     """
     given = {"weights": weights, "strata": strata, "clusters": clusters}
-    columns, row_weights = {}, None
+    columns, row_weights, is_array = {}, None, has_no_names(table)
     if design := {option: value for option, value in given.items() if value is not None}:
         frame = as_frame(table, variables)
         columns = {option: row_values(frame, option, value) for option, value in design.items()}
@@ -57,11 +61,20 @@ def read_survey(
         # Rows of no weight must not add levels, which is how `read_table` treats rows of no count.
         table, counts = split_counts(table, counts)
         counts = counts * (row_weights > 0)
-    dataset = read_table(table, counts, variables, missing=missing)
+    dataset = read_table(
+        table,
+        counts,
+        variables,
+        missing=missing,
+        declarations=declarations,
+        few_bins=few_bins,
+        weights=row_weights,
+        is_array=is_array,
+    )
     if dataset.survey is not None:
         return dataset
 
-    if _are_whole(dataset.counts) or (not design and _is_contingency_table(dataset)):
+    if are_whole(dataset.counts) or (not design and _is_contingency_table(dataset)):
         if not design:
             return dataset
         observations = Observations.of_counts(dataset.counts)
@@ -83,11 +96,7 @@ def observations_of(dataset: Dataset, places: Int[np.ndarray, " table_rows"], ro
     """The observations of a table whose rows were merged into `rows` distinct ones, each at its place."""
     if dataset.survey is not None:
         return dataset.survey.merged(places, rows)
-    if (
-        not _are_whole(dataset.counts)
-        and np.count_nonzero(dataset.counts) > 1
-        and dataset.counts.sum() < 1.01
-    ):
+    if not are_whole(dataset.counts) and np.count_nonzero(dataset.counts) > 1 and dataset.counts.sum() < 1.01:
         raise ValueError(
             "The counts are proportions, which do not tell how much evidence there is. "
             "Multiply them by the number of observations."
@@ -115,7 +124,7 @@ def _columns_of_weights(frame: pd.DataFrame, weights: Float[np.ndarray, " rows"]
         values = column.to_numpy(float, na_value=np.nan) if column.dtype.kind == "f" else None
         if (
             values is not None
-            and not _are_whole(values)
+            and not are_whole(values)
             and np.allclose(values * weights.sum(), weights * values.sum(), atol=0)
         ):
             yield name
@@ -166,11 +175,6 @@ def _codes(column: pd.Series, rows: Int[np.ndarray, " counted"], option: str) ->
         )
     places = {label: place for place, label in enumerate(sorted_labels(labels))}
     return np.array([places[label] for label in labels])[found]
-
-
-def _are_whole(counts: Float[np.ndarray, " rows"]) -> bool:
-    # Counts that were worked out from shares may be off in their last digits.
-    return bool(np.all(np.abs(counts - counts.round()) <= 1e-9 * counts))
 
 
 def _is_contingency_table(dataset: Dataset) -> bool:

@@ -1,13 +1,15 @@
 """The one place that turns what users pass into checked, encoded rows."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from jaxhllm.data.columns import Column, read_columns, warn_of_ignored
 from jaxhllm.data.counts import (
     COUNT_NAMES,
     CountsLike,
@@ -18,21 +20,11 @@ from jaxhllm.data.counts import (
     without_totals,
 )
 from jaxhllm.data.cross_tables import labelled_counts
-from jaxhllm.data.frames import TableLike, as_frame
+from jaxhllm.data.declarations import NO_DECLARATIONS, Declarations
+from jaxhllm.data.frames import TableLike, as_frame, has_no_names
 from jaxhllm.data.matrices import read_matrix
 from jaxhllm.data.observations import Observations
-from jaxhllm.data.variables import (
-    FEWEST_IDENTIFIERS,
-    MAX_FRACTIONS,
-    MAX_LEVELS,
-    MAX_WHOLE_NUMBERS,
-    MISSING,
-    Variables,
-    distinct_labels,
-    listed,
-    plain,
-    sorted_labels,
-)
+from jaxhllm.data.variables import MISSING, Variables, listed
 
 MissingPolicy = Literal["use", "level", "drop", "refuse"]
 
@@ -53,6 +45,10 @@ class Dataset:
     """The sampling design, if the rows have unequal weights, strata or clusters."""
     scale: float = 1.0
     """What the weights were divided by, to give them a mean of one."""
+    possible_codes: Mapping[Hashable, tuple[tuple[Hashable, ...], Int[np.ndarray, " rows"]]] = field(
+        default_factory=dict
+    )
+    """For each undeclared numeric column of few whole numbers, the levels and codes that it would have if nominal."""
 
 
 def read_table(
@@ -61,40 +57,67 @@ def read_table(
     variables: Variables | None = None,
     *,
     missing: MissingPolicy = "use",
+    declarations: Declarations = NO_DECLARATIONS,
+    few_bins: bool = False,
+    weights: Float[np.ndarray, " rows"] | None = None,
+    is_array: bool = False,
 ) -> Dataset:
-    """Check and encode a table. Its levels are found from its rows, unless `variables` gives them.
+    """Check and encode a table. Its kinds and levels are found from its rows, unless `variables` gives them.
 
-    A `Dataset` has been through all this, and is returned as it is.
+    Sampling `weights` only place the bins. `few_bins` suits a learner with a weight for every cell of a term, and
+    `is_array` marks a frame that was made from an array. A `Dataset` is returned as it is.
     """
     if isinstance(table, Dataset):
         return table
-    frame, weights = _rows_and_counts(table, counts, variables)
-    if not weights.any():
+    frame, amounts = _rows_and_counts(table, counts, variables)
+    if not amounts.any():
         cause = "has no rows" if len(frame) == 0 else "has only counts of zero"
         raise ValueError(f"The table {cause}. Pass at least one observation.")
     if frame.shape[1] == 0:
-        raise ValueError("The table has no columns. Pass at least one categorical column.")
-    frame = frame if variables is None else variables.select(frame)
-    columns = [distinct_labels(column, name) for name, column in frame.items()]
-    weights, incomplete = _apply_missing_policy(
-        frame.columns, [cells for cells, _ in columns], weights, missing
-    )
-    training = variables is None
-    if variables is None:
-        variables = _find_variables(frame, columns, weights, missing)
-        # The one-byte integers of a sparse matrix are our own, and would overflow in users' hands.
-        variables = replace(variables, dtypes={}) if hasattr(table, "tocsc") else variables
+        raise ValueError("The table has no columns. Pass at least one.")
+    if variables is not None:
+        columns = [Column.of(name, column) for name, column in variables.select(frame).items()]
+        return _encoded(variables, columns, *_apply_missing_policy(columns, amounts, missing))
 
-    counted = weights > 0
-    codes = np.empty((len(variables), len(frame)), np.int16)
-    for variable, (cells, labels) in enumerate(columns):
-        required = True if counted.all() else np.bincount(cells + 1, counted, len(labels) + 1)[1:] > 0
-        codes[variable] = variables.codes_of(variable, labels, required)[cells]
-    # A row with no count is as good as absent, so one that cannot be encoded becomes a copy of another.
-    usable = counted | (codes.min(axis=0) >= 0)
-    codes[:, ~usable] = codes[:, [counted.argmax()]]
-    dataset = Dataset(variables, codes.T, weights, incomplete, usable=usable)
-    return with_frequencies(dataset) if training else dataset
+    read = partial(
+        read_columns,
+        frame,
+        weights=weights if weights is not None and len(weights) == len(frame) else None,
+        declarations=declarations,
+        is_array=is_array or has_no_names(table),
+        few_bins=few_bins,
+    )
+    found = read(amounts, skipped={})
+    kept, incomplete = _apply_missing_policy(found.columns, amounts, missing)
+    if incomplete and missing == "drop":
+        # Gaps in a column that is left out drop no row, and the rows that are dropped add no level.
+        found = read(kept, skipped=found.ignored)
+    gaps = [missing == "level" and bool(kept[column.cells == MISSING].any()) for column in found.columns]
+    variables = found.variables(gaps)
+    # The one-byte integers of a sparse matrix are our own, and would overflow in users' hands.
+    variables = replace(variables, dtypes={}) if hasattr(table, "tocsc") else variables
+    dataset, possible_codes = _encoded(variables, found.columns, kept, incomplete), {}
+    for column, gap in zip(found.columns, gaps, strict=True):
+        if column.name in found.as_codes:
+            alone = Variables((column.name,), (found.as_codes[column.name] + (None,) * gap,))
+            possible_codes[column.name] = alone.levels[0], _encoded(alone, [column], kept, 0.0).codes[:, 0]
+    warn_of_ignored(variables.ignored)
+    return with_frequencies(replace(dataset, possible_codes=possible_codes))
+
+
+def as_nominal(dataset: Dataset, names: Collection[Hashable]) -> Dataset:
+    """The dataset as `nominal=names` would have read it. The names are among its `possible_codes`."""
+    if not names:
+        return dataset
+    old, codes = dataset.variables, dataset.codes.T.copy()
+    levels, kinds = list(old.levels), list(old.kinds)
+    for name in names:
+        place = old.position(name)
+        kinds[place], (levels[place], codes[place]) = "nominal", dataset.possible_codes[name]
+    bins = {name: bins for name, bins in old.bins.items() if name not in names}
+    variables = replace(old, levels=tuple(levels), kinds=tuple(kinds), bins=bins)
+    left = {name: found for name, found in dataset.possible_codes.items() if name not in names}
+    return with_frequencies(replace(dataset, variables=variables, codes=codes.T, possible_codes=left))
 
 
 def with_frequencies(dataset: Dataset) -> Dataset:
@@ -173,70 +196,31 @@ def _column_that_holds(frame: pd.DataFrame, counts: Any) -> CountsLike:
 
 
 def _apply_missing_policy(
-    names: pd.Index, cells: list[np.ndarray], weights: Float[np.ndarray, " rows"], missing: MissingPolicy
+    columns: list[Column], counts: Float[np.ndarray, " rows"], missing: MissingPolicy
 ) -> tuple[Float[np.ndarray, " rows"], float]:
     """The counts after any rows are dropped, and how many observations have missing cells."""
-    incomplete = np.zeros(len(weights), bool)
-    for column in cells:
-        incomplete |= column == MISSING
-    count = float(weights[incomplete].sum())
-    if count and (missing == "refuse" or (missing == "drop" and not weights[~incomplete].any())):
-        columns = listed(names[np.array([weights[column == MISSING].any() for column in cells])])
+    incomplete = np.zeros(len(counts), bool)
+    for column in columns:
+        incomplete |= column.cells == MISSING
+    count = float(counts[incomplete].sum())
+    if count and (missing == "refuse" or (missing == "drop" and not counts[~incomplete].any())):
+        names = listed([column.name for column in columns if counts[column.cells == MISSING].any()])
         raise ValueError(
-            f"{count:g} of the {weights.sum():g} observations have missing values, in column(s) {columns}. "
+            f"{count:g} of the {counts.sum():g} observations have missing values, in column(s) {names}. "
             "Use missing='use' or missing='level'."
         )
-    return weights * ~incomplete if missing == "drop" else weights, count
+    return counts * ~incomplete if missing == "drop" else counts, count
 
 
-def _find_variables(
-    frame: pd.DataFrame,
-    columns: list[tuple[np.ndarray, Any]],
-    weights: Float[np.ndarray, " rows"],
-    missing: MissingPolicy,
-) -> Variables:
-    """Each column's levels, from the rows that have a count."""
-    names: tuple[Hashable, ...] = tuple(
-        name.item() if isinstance(name, np.generic) else name for name in frame.columns
-    )
-    rows = np.count_nonzero(weights)
-    # Counts that sum to less than the rows are weights, and each row is still an observation.
-    scale = max(rows / weights.sum(), 1.0)
-    levels = []
-    for name, dtype, (cells, labels) in zip(names, frame.dtypes, columns, strict=True):
-        totals = np.bincount(cells + 1, weights, len(labels) + 1)
-        gaps, totals = totals[0], totals[1:]
-        found = _find_levels(
-            name, dtype, labels if totals.all() else labels[totals > 0], scale * totals.sum()
-        )
-        levels.append((*found, None) if missing == "level" and gaps else found)
-    return Variables(names, tuple(levels), dtypes=dict(zip(names, frame.dtypes, strict=True)))
-
-
-def _find_levels(name: Hashable, dtype: Any, labels: Any, observations: float) -> tuple[Hashable, ...]:
-    """The levels of a column that has these distinct labels, unless it cannot be a categorical variable."""
-    if len(labels) == 0:
-        raise ValueError(f"Column {name!r} has only missing values. Drop it.")
-    if len(labels) >= FEWEST_IDENTIFIERS and len(labels) > round(observations, 6) / 2:
-        raise ValueError(
-            f"Column {name!r} has {len(labels)} distinct values in {observations:.0f} rows, so it looks like an "
-            "ID or a continuous measurement. Drop it, or bin it into a few levels."
-        )
-    declared = isinstance(dtype, pd.CategoricalDtype)
-    labels = dtype.categories if declared else labels
-    if len(labels) > MAX_LEVELS:
-        raise ValueError(
-            f"Column {name!r} has {len(labels)} levels, and the limit is {MAX_LEVELS}. Drop it if it is an ID, "
-            "bin it if it is continuous, or merge its rare levels."
-        )
-    levels = [plain(label) for label in labels]
-    if declared:
-        return tuple(levels)
-    if all(isinstance(level, int | float) for level in levels):
-        whole = all(isinstance(level, int) for level in levels)
-        if len(levels) > (MAX_WHOLE_NUMBERS if whole else MAX_FRACTIONS):
-            raise ValueError(
-                f"Column {name!r} has {len(levels)} distinct numbers, so it looks continuous. Bin it into a few "
-                "levels, or declare it with .astype('category') if each number is a level."
-            )
-    return tuple(sorted_labels(levels))
+def _encoded(
+    variables: Variables, columns: list[Column], counts: Float[np.ndarray, " rows"], incomplete: float
+) -> Dataset:
+    counted = counts > 0
+    codes = np.empty((len(variables), len(counts)), np.int16)
+    for variable, column in enumerate(columns):
+        required = True if counted.all() else column.totals(counted) > 0
+        codes[variable] = variables.codes_of(variable, column.labels, required)[column.cells]
+    # A row with no count is as good as absent, so one that cannot be encoded becomes a copy of another.
+    usable = counted | (codes.min(axis=0) >= 0)
+    codes[:, ~usable] = codes[:, [counted.argmax()]]
+    return Dataset(variables, codes.T, counts, incomplete, usable=usable)

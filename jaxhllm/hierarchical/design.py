@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.data.table import CountsLike, Dataset, TableLike, read_table
+from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.constraints import Constraints
 from jaxhllm.factors.encoding import Encoding
 from jaxhllm.factors.layout import Layout
@@ -45,7 +45,7 @@ class Design:
     @classmethod
     def read(cls, table: TableLike, counts: CountsLike, **options: Unpack[FitKeywords]) -> Self:
         """From a user's table and keywords."""
-        return cls.of(read_table(table, counts, missing=Options.of(options).missing), **options)
+        return cls.of(Options.of(options).read_rows(table, counts), **options)
 
     @classmethod
     def of(cls, dataset: Dataset, *, feature_terms: bool = False, **options: Unpack[FitKeywords]) -> Self:

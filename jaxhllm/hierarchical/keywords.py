@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypedDict, get_args
 
+from jaxhllm.data.declarations import Names
 from jaxhllm.data.table import MissingPolicy
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.hierarchical.options import Options, SearchName
@@ -25,6 +26,10 @@ class ModelKeywords(TypedDict, total=False):
     parameterization: Parameterization
     impossible: Sequence[Mapping[Hashable, Hashable]]
     missing: MissingPolicy
+    ordinal: Names | Mapping[Hashable, Sequence[Hashable]]
+    nominal: Names
+    numeric: Names
+    ignore: Names
     seed: int
     solver: SolverName | Solver
     tolerance: float | None

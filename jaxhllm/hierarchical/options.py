@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 from jaxhllm._util.checks import check_choice, check_count, check_number
+from jaxhllm.data.declarations import Declarations, Names
 from jaxhllm.data.survey import ColumnLike, read_survey
-from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
+from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.losses.base import Loss
 from jaxhllm.losses.catalog import LOSSES, LossName
@@ -32,6 +33,10 @@ class Options:
     forbidden: Sequence[Sequence[Hashable]] = ()
     impossible: Sequence[Mapping[Hashable, Hashable]] = ()
     missing: MissingPolicy = "use"
+    ordinal: Names | Mapping[Hashable, Sequence[Hashable]] = ()
+    nominal: Names = ()
+    numeric: Names = ()
+    ignore: Names = ()
     seed: int = 0
     search: SearchName = "auto"
     effort: float = 1.0
@@ -72,7 +77,19 @@ class Options:
     def read(self, table: TableLike, counts: CountsLike, **design: ColumnLike) -> Dataset:
         """The table with its sampling design. A column of strata stays a variable if a forced term names it."""
         forced = [name for term in self.forced if isinstance(term, Iterable) for name in term]
-        return read_survey(table, counts, None, missing=self.missing, modelled=forced, **design)
+        return read_survey(
+            table,
+            counts,
+            None,
+            missing=self.missing,
+            modelled=forced,
+            declarations=Declarations.of(self),
+            **design,
+        )
+
+    def read_rows(self, table: TableLike, counts: CountsLike) -> Dataset:
+        """The table with its counts as they are, and no sampling design."""
+        return read_table(table, counts, missing=self.missing, declarations=Declarations.of(self))
 
     def penalty_object(self) -> Penalty:
         """The penalty that was given, or the named one with `order_factor` and `ridge`."""

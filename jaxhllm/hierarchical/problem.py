@@ -71,7 +71,7 @@ class Problem(eqx.Module):
         feature_ridge: float = 0.01,
         **options: Unpack[FitKeywords],
     ) -> None:
-        dataset = read_table(table, counts, missing=Options.of(options).missing)
+        dataset = Options.of(options).read_rows(table, counts)
         dataset = dataset if features is None else with_features(dataset, features)
         design = Design.of(dataset, feature_terms=feature_terms, **options)
         _require_fixed(design.data.rows)

@@ -14,8 +14,8 @@ from jaxhllm._util.checks import check_choice
 from jaxhllm.data.matrices import read_matrix
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.table import (
-    MAX_FRACTIONS,
-    MAX_WHOLE_NUMBERS,
+    MANY_LEVELS,
+    MAX_NOMINAL_NUMBERS,
     CountsLike,
     MissingPolicy,
     TableLike,
@@ -133,10 +133,10 @@ def is_continuous(frame: pd.DataFrame, counts: CountsLike) -> bool:
     measured, labelled = 0, []
     for name, column in split_counts(frame, counts)[0].items():
         values = pd.Series(column.dropna().unique()).infer_objects()
-        if values.dtype.kind not in "iuf" or 1 < len(values) <= min(MAX_FRACTIONS, column.count() - 1):
+        if values.dtype.kind not in "iuf" or 1 < len(values) <= min(MAX_NOMINAL_NUMBERS, column.count() - 1):
             labelled.append(name)
         else:
-            measured += len(values) > (2 if (values % 1).any() else MAX_WHOLE_NUMBERS)
+            measured += len(values) > (2 if (values % 1).any() else MANY_LEVELS)
     if 0 < len(labelled) < measured:
         raise ValueError(
             f"Most columns hold measurements, but {listed(labelled)} seem(s) to hold labels. Drop those, bin "

@@ -62,7 +62,7 @@ class Model(eqx.Module):
     ) -> None:
         self.variables = columns_of(variables)
         self.nodes = with_hidden(self.variables, hidden_of(nodes or variables))
-        self.factors, self.report = FixedFactors(factors), report
+        self.factors, self.report = FixedFactors(factors), replace(report, ignored=dict(variables.ignored))
 
     @property
     def lam(self) -> float:
@@ -73,6 +73,11 @@ class Model(eqx.Module):
     def levels(self) -> dict[Hashable, tuple[Hashable, ...]]:
         """Each column's levels."""
         return dict(zip(self.variables.names, self.variables.levels, strict=True))
+
+    @property
+    def kinds(self) -> dict[Hashable, str]:
+        """Whether each column was taken as "nominal", "ordinal" or "numeric"."""
+        return dict(zip(self.variables.names, self.variables.kinds, strict=True))
 
     @property
     def hidden(self) -> dict[Hashable, tuple[Hashable, ...]]:

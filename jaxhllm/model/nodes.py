@@ -1,7 +1,7 @@
 """The variables of a model that has hidden ones."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import count
 
 import numpy as np
@@ -27,7 +27,8 @@ def with_hidden(columns: Variables, hidden: Variables) -> Variables:
     if not len(hidden):
         return columns
     names, levels = columns.names + hidden.names, columns.levels + hidden.levels
-    return Nodes(names, levels, columns, dtypes=columns.dtypes, frequencies=columns.frequencies)
+    others = {part.name: getattr(columns, part.name) for part in fields(Variables) if part.kw_only}
+    return Nodes(names, levels, columns, **others)
 
 
 def columns_of(nodes: Variables) -> Variables:

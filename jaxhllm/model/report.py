@@ -1,5 +1,6 @@
 """What a fit did, and what it proved."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,8 @@ class Report:
     """How many of the observations had missing cells."""
     missing: str = "use"
     """What was done with them: "use", "level", "drop" or "refuse"."""
+    ignored: Mapping[Hashable, str] = field(default_factory=dict, compare=False)
+    """The columns that were left out, each with the reason. They are saved with the model's variables."""
     selection: Selection | None = None
 
     # See docs/statistics.md. A figure is None where it has no meaning, or was not worked out.

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.messages import approximately, warn
+from jaxhllm.data.declarations import Declarations
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike, read_survey
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
@@ -19,6 +20,7 @@ from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.keywords import ModelKeywords, lists_keywords
 from jaxhllm.hierarchical.limits import MAX_CELLS
+from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.refit import fit_unpenalised
 from jaxhllm.model.effects import Coding
 from jaxhllm.model.goodness import goodness
@@ -90,10 +92,17 @@ def fit_terms(
             )
     if isinstance(terms, str) or not isinstance(terms, Iterable):
         raise ValueError(f"terms={terms!r} must be a list of tuples of column names, such as [('a', 'b')].")
-    terms, missing = list(terms), options.get("missing") or "use"
+    terms, settings = list(terms), Options.of(options)
     named = [name for term in terms if isinstance(term, Iterable) for name in term]
     dataset = read_survey(
-        table, counts, weights=weights, strata=strata, clusters=clusters, missing=missing, modelled=named
+        table,
+        counts,
+        weights=weights,
+        strata=strata,
+        clusters=clusters,
+        missing=settings.missing,
+        modelled=named,
+        declarations=Declarations.of(settings),
     )
     design = Design.of(dataset, **options)
     if not design.loss.is_likelihood:

@@ -1,0 +1,121 @@
+"""The ordered bins of a numeric column: which bin a value is in, and which values a bin stands for."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int, Real
+
+from jaxhllm.data.scales import Numbers, Scale
+
+
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """A summary of the values that were seen in each bin, as numbers on the column's `scale`.
+
+    >>> ages = np.array([18, 20, 22, 40, 50])
+    >>> bins = Bins.of(Scale("int64"), ages, np.ones(5), starts=np.array([0, 3]))
+    >>> bins.levels
+    (Interval(18, 22, closed='both'), Interval(40, 50, closed='both'))
+    >>> bins.codes([5, 30.5, 32, 99]).tolist(), bins.means.tolist()
+    ([0, 0, 1, 1], [20.0, 45.0])
+    """
+
+    scale: Scale
+    least: Real[np.ndarray, " bins"]
+    greatest: Real[np.ndarray, " bins"]
+    means: Float[np.ndarray, " bins"]
+    """They are finite: the bin of an infinite value has the nearest finite one."""
+    steps: Int[np.ndarray, " bins"]
+    """The values lie on an even grid with this many steps from least to greatest. Zero if they lie on none."""
+
+    @classmethod
+    def of(
+        cls,
+        scale: Scale,
+        numbers: Numbers,
+        weights: Float[np.ndarray, " values"],
+        starts: Int[np.ndarray, " bins"],
+    ) -> Self:
+        """From the sorted distinct numbers with their total weights, and the place at which each bin starts."""
+        lengths = np.diff(starts, append=len(numbers))
+        finite = numbers[np.isfinite(numbers)]
+        bounded = numbers.clip(*finite[[0, -1]]) if len(finite) else np.zeros(len(numbers))
+        above = bounded - np.repeat(bounded[starts], lengths)
+        means = bounded[starts] + np.add.reduceat(above * weights, starts) / np.add.reduceat(weights, starts)
+        steps = np.zeros(len(starts), np.int64)
+        if numbers.dtype.kind == "i" or (
+            scale.decimals is not None and above.max() * 10**scale.decimals < 2**52
+        ):
+            whole = above if scale.decimals is None else (above * 10**scale.decimals).round().astype(np.int64)
+            steps = whole[starts + lengths - 1] // np.gcd.reduceat(whole, starts).clip(min=1)
+        return cls(scale, numbers[starts], numbers[starts + lengths - 1], means, steps)
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    @property
+    def is_point(self) -> Bool[np.ndarray, " bins"]:
+        """Whether each bin holds a single value."""
+        return self.least == self.greatest
+
+    @property
+    def levels(self) -> tuple[Hashable, ...]:
+        """The closed interval of each bin, or just the values if every bin holds one."""
+        if self.is_point.all():
+            return tuple(self.scale.values(self.least))
+        ends = (self.scale.comparable(end) for end in (self.least, self.greatest))
+        if self.scale.dtype == "float32":
+            ends = (end.astype(str).astype(float) for end in ends)
+        return tuple(pd.Interval(low, high, "both") for low, high in zip(*ends, strict=True))
+
+    def codes(self, values: Any) -> Int[np.ndarray, " values"]:
+        """The bin of each value. Between two bins it is the nearer, unless only that one is a single value."""
+        numbers, point = self.scale.numbers(values), self.is_point
+        if np.isnan(numbers).any():
+            raise ValueError("NaN is in no bin")
+        below = (np.searchsorted(self.least, numbers, side="right") - 1).clip(min=0)
+        above = (below + 1).clip(max=len(self) - 1)
+        with np.errstate(invalid="ignore"):
+            past, short = numbers - self.greatest[below], self.least[above] - numbers
+        goes_up = np.where(point[below] == point[above], short < past, point[below])
+        return np.where((past > 0) & goes_up, above, below)
+
+    def shares(self, interval: pd.Interval) -> Float[np.ndarray, " bins"]:
+        """How much of each bin lies inside the interval, if its values are spread evenly."""
+        ends = (interval.left, interval.right)
+        low, high = (end if end in (-np.inf, np.inf) else self.scale.numbers([end])[0] for end in ends)
+        return self._share_below(high, interval.closed_right) - self._share_below(
+            low, not interval.closed_left
+        )
+
+    def values(self, codes: Int[np.ndarray, " rows"], random: np.random.Generator | None = None) -> pd.Index:
+        """For each code the value nearest its bin's mean, or with `random` a draw that has this mean."""
+        least, greatest, steps = self.least[codes], self.greatest[codes], self.steps[codes]
+        width = self._widths[codes]
+        place = np.divide(self.means[codes] - least, width, np.zeros(len(codes)), where=width > 0).clip(0, 1)
+        if random is not None:
+            # A beta density with one parameter at 1 only rises or falls, as a density does within a narrow bin.
+            odds = place.clip(1e-9, None) / (1 - place).clip(1e-9, None)
+            place = random.beta(odds.clip(min=1), (1 / odds).clip(min=1))
+        taken = (place * steps).round().astype(np.int64) if random is None else random.binomial(steps, place)
+        if least.dtype.kind == "i":
+            numbers = least + taken * (width // steps.clip(min=1))
+        else:
+            numbers = least + width * np.where(steps > 0, taken / steps.clip(min=1), place)
+            numbers = numbers if self.scale.decimals is None else numbers.round(self.scale.decimals)
+        return self.scale.values(numbers.clip(least, greatest))
+
+    @property
+    def _widths(self) -> Real[np.ndarray, " bins"]:
+        return np.subtract(self.greatest, self.least, np.zeros_like(self.least), where=~self.is_point)
+
+    def _share_below(self, number: float, inclusive: bool) -> Float[np.ndarray, " bins"]:
+        reached = (np.less_equal if inclusive else np.less)(self.least, number)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            place = (number - self.least) / self._widths
+            taken = (place * self.steps).round(9)
+            on_grid = (np.floor(taken) + 1 if inclusive else np.ceil(taken)) / (self.steps + 1)
+        return np.where(self.is_point, reached, np.where(self.steps > 0, on_grid, place).clip(0, 1))

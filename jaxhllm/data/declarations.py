@@ -1,0 +1,50 @@
+"""What users say about their columns: `ordinal=`, `nominal=`, `numeric=` and `ignore=`."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from jaxhllm.data.variables import Variables, listed
+
+# One column's name, or several.
+type Names = Hashable | Iterable[Hashable]
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """The columns whose kinds are not left to their types."""
+
+    ordinal: Names | Mapping[Hashable, Sequence[Hashable]] = ()
+    """A dict gives each column's levels in their order."""
+    nominal: Names = ()
+    numeric: Names = ()
+    ignore: Names = ()
+
+    @classmethod
+    def of(cls, options: Any) -> Self:
+        """From an object that has the four as attributes."""
+        return cls(*(getattr(options, option.name) for option in fields(cls)))
+
+    def by_column(self, columns: Sequence[Hashable]) -> tuple[dict[int, str], dict[int, Sequence[Hashable]]]:
+        """By position, the keyword that names each declared column, and the levels that `ordinal` lists."""
+        known, keywords, orders, faults = Variables(tuple(columns), ()), {}, {}, []
+        for keyword in (option.name for option in fields(self)):
+            given = getattr(self, keyword)
+            single = isinstance(given, str) or not isinstance(given, Iterable)
+            names = [given] if single or (isinstance(given, tuple) and given in known.names) else given
+            for name in () if given is None else names:
+                place = known.find(name) if isinstance(name, Hashable) else None
+                if place is None:
+                    faults.append(
+                        f"{keyword}= names {name!r}, which is no column (columns: {listed(columns)})."
+                    )
+                elif keywords.setdefault(place, keyword) != keyword:
+                    faults.append(f"Column {name!r} is in both {keywords[place]}= and {keyword}=.")
+                elif keyword == "ordinal" and isinstance(given, Mapping) and given[name] is not None:
+                    orders[place] = list(given[name])
+        if faults:
+            raise ValueError(" ".join([*faults, "Check the names."]))
+        return keywords, orders
+
+
+NO_DECLARATIONS = Declarations()

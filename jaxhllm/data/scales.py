@@ -1,0 +1,197 @@
+"""How the values of a numeric column become plain numbers, and those numbers values again."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Real
+from pandas.tseries.api import guess_datetime_format
+
+type Numbers = Real[np.ndarray, " values"]
+Form = Literal["plain", "decimal", "date", "time", "period", "text"]
+
+_MOST_DECIMALS = 8
+_NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
+# Only a year of four digits tells a date from a code such as 10-11-12.
+_DATE_TEXT = re.compile(
+    r"(\d{4}([-/.]\d\d?){1,2}|(\d\d?[-/.]){2}\d{4}|\d\d?[ -][A-Za-z]{3,9}[ -]\d{4}|[A-Za-z]{3,9} \d\d?,? \d{4})"
+    r"([ T]\d\d?:.*)?"
+)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The type of a numeric column. Dates and durations are counted in ticks of their own unit.
+
+    >>> scale = Scale.of(pd.Index([dt.date(1970, 1, 2), dt.date(1970, 1, 3)]))
+    >>> scale.numbers(pd.Index(["1970-01-02"])).tolist(), list(scale.values(np.array([0])))
+    ([86400], [datetime.date(1970, 1, 1)])
+    """
+
+    dtype: str
+    """The name of a NumPy dtype: int64, float64, float32, or a datetime64 or timedelta64 with its unit."""
+    form: Form = "plain"
+    """What the column holds in place of that dtype, if anything."""
+    detail: str = ""
+    """The frequency of periods, or the format of dates that are written as text."""
+    zone: str | None = None
+    decimals: int | None = None
+    """To how many places all of its floats are rounded, if they are."""
+
+    @classmethod
+    def of(cls, labels: Any) -> Scale | None:
+        """The scale of a column with these distinct labels, or None if they are not numbers, dates or durations."""
+        index = _as_index(labels)
+        if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):
+            return cls._of_ticks(index)
+        if isinstance(index, pd.PeriodIndex):
+            return replace(cls._of_ticks(index.to_timestamp()), form="period", detail=index.freqstr)
+        match index.inferred_type:
+            case "integer" | "boolean" if index.min() >= -(2**62) and index.max() < 2**62:
+                return cls("int64")
+            case "decimal":
+                exponents = [number.as_tuple().exponent for number in index if number.is_finite()]
+                return cls("float64", "decimal", decimals=-min([0, *exponents]))
+            case "integer" | "floating" | "mixed-integer-float":
+                dtype = "float32" if index.dtype == np.float32 else "float64"
+                return cls(dtype, decimals=_decimals(index.to_numpy(dtype)))
+            case "date":
+                return cls("datetime64[s]", "date")
+            case "time":
+                return cls("timedelta64[us]", "time")
+            case "datetime":
+                # pandas leaves moments as objects when their zones differ.
+                return cls("datetime64[us]", zone="UTC")
+            case "string":
+                return cls._of_text(index)
+        return None
+
+    @classmethod
+    def _of_ticks(cls, index: pd.DatetimeIndex | pd.TimedeltaIndex) -> Scale:
+        if isinstance(index, pd.TimedeltaIndex):
+            return cls(f"timedelta64[{index.unit}]")
+        zone = None if index.tz is None else "UTC"
+        # Not every zone has a name by which pandas can find it again.
+        with suppress(KeyError, ValueError):
+            zone = zone and str(index[:1].tz_convert(str(index.tz)).tz)
+        return cls(f"datetime64[{index.unit}]", zone=zone)
+
+    @classmethod
+    def _of_text(cls, texts: pd.Index) -> Scale | None:
+        """Dates that are all written in one format, which leaves no doubt about day and month."""
+        if not _DATE_TEXT.fullmatch(texts[0]):
+            return None
+        # A first day of 1 lets pandas guess either order without a warning.
+        ambiguous = re.fullmatch(r"\d\d?([-/.])\d\d?(\1\d{4}.*)", texts[0])
+        example = f"01{ambiguous[1]}01{ambiguous[2]}" if ambiguous else texts[0]
+        guesses = (guess_datetime_format(example, first) for first in (False, True)[: 1 + bool(ambiguous)])
+        fitting = [
+            guess
+            for guess in guesses
+            if guess and pd.to_datetime(texts, format=guess, errors="coerce", utc=True).notna().all()
+        ]
+        if len(fitting) != 1:
+            return None
+        return cls("datetime64[us]", "text", fitting[0], "UTC" if "%z" in fitting[0] else None)
+
+    @property
+    def is_time(self) -> bool:
+        """Whether the values are dates or durations."""
+        return np.dtype(self.dtype).kind in "mM"
+
+    def numbers(self, labels: Any) -> Numbers:
+        """Values that are not missing as integers or floats. Text that spells them will do, and else it raises."""
+        index = _as_index(labels)
+        if self.is_time:
+            return self._ticks(index)
+        if index.inferred_type not in _NUMBER_TYPES:
+            index = pd.Index([float(label) for label in index])
+        if self.dtype == "int64" and index.dtype.kind in "ib":
+            return index.to_numpy(np.int64)
+        # A float32 column holds 0.1 as 0.10000000149, which the 0.1 that people type must find.
+        with np.errstate(over="ignore"):
+            return (
+                index.to_numpy(float).astype(np.float32 if self.dtype == "float32" else float).astype(float)
+            )
+
+    def values(self, numbers: Numbers) -> pd.Index:
+        """The inverse of `numbers`."""
+        values = self.comparable(numbers)
+        match self.form, values:
+            case "decimal", _:
+                return pd.Index([Decimal(f"{number:.{self.decimals}f}") for number in numbers], object)
+            case "time", _:
+                return pd.Index((pd.Timestamp(0) + values).time, object)
+            case "date", pd.DatetimeIndex():
+                return pd.Index(values.date, object)
+            case "period", pd.DatetimeIndex():
+                return values.to_period(self.detail)
+            case "text", pd.DatetimeIndex():
+                return values.strftime(self.detail)
+        return values
+
+    def comparable(self, numbers: Numbers) -> pd.Index:
+        """Numbers as what a `pd.Interval` can hold: numbers, Timestamps or Timedeltas."""
+        index = pd.Index(numbers.astype(self.dtype))
+        return index.tz_localize("UTC").tz_convert(self.zone) if self.zone else index  # pyright: ignore
+
+    def means(self, numbers: Float[np.ndarray, " values"]) -> pd.Index:
+        """Averages of numbers in the user's units: floats, Timestamps or Timedeltas."""
+        return self.comparable(numbers.round().astype(np.int64)) if self.is_time else pd.Index(numbers)
+
+    def _ticks(self, index: Any) -> Numbers:
+        if index.inferred_type in _NUMBER_TYPES:
+            raise ValueError("a number is neither a date nor a duration")
+        unit: Any = np.datetime_data(self.dtype)[0]
+        if self.dtype.startswith("timedelta"):
+            spans = pd.to_timedelta(index.map(str) if index.inferred_type == "time" else index)
+            return _counted(spans, unit)
+        if isinstance(index, pd.PeriodIndex):
+            index = index.to_timestamp()
+        elif self.form == "text":
+            with suppress(ValueError):
+                index = pd.to_datetime(index, format=self.detail, utc=bool(self.zone))
+        mixed = bool(self.zone) and index.inferred_type == "datetime"
+        moments = pd.to_datetime(index, format="ISO8601", utc=mixed)
+        if self.zone is None:
+            return _counted(moments.tz_localize(None), unit)
+        if moments.tz is None:
+            # A time that is given without a zone means the column's own.
+            summer = np.ones(len(moments), bool)
+            moments = moments.tz_localize(self.zone, ambiguous=summer, nonexistent="shift_forward")
+        return _counted(moments.tz_convert(None), unit)
+
+
+def _as_index(labels: Any) -> pd.Index:
+    """Labels without gaps in NumPy's own types, where it has one for them."""
+    index = pd.Index(labels, tupleize_cols=False)
+    if isinstance(index, pd.CategoricalIndex):
+        index = index.categories.take(index.codes)
+    dtype: Any = getattr(index.dtype, "numpy_dtype", None)
+    if dtype is not None and dtype.kind in "iufb":
+        return pd.Index(index.to_numpy(np.float32 if dtype == np.float16 else dtype))
+    return (index.astype(object) if isinstance(index.dtype, pd.ArrowDtype) else index).infer_objects()
+
+
+def _counted(times: Any, unit: str) -> Numbers:
+    if times.hasnans:
+        raise ValueError("it is no date or duration")
+    try:
+        return times.as_unit(unit).to_numpy().view(np.int64)
+    except pd.errors.OutOfBoundsDatetime, pd.errors.OutOfBoundsTimedelta:
+        # Nanoseconds end in 2262, and what lies beyond must still find the end bin.
+        return times.to_numpy().view(np.int64) * (np.timedelta64(1, times.unit) / np.timedelta64(1, unit))
+
+
+def _decimals(values: Float[np.ndarray, " values"]) -> int | None:
+    wide = values[np.isfinite(values)].astype(float)
+    for decimals in range(_MOST_DECIMALS + 1):
+        if np.abs(wide).max(initial=0) * 10**decimals > 2**52:
+            break
+        if all((part.round(decimals).astype(values.dtype) == part).all() for part in (wide[:50], wide)):
+            return decimals
+    return None
