@@ -68,7 +68,7 @@ class Bins:
             return tuple(self.scale.values(self.least))
         ends = (self.scale.comparable(end) for end in (self.least, self.greatest))
         if self.scale.dtype == "float32":
-            ends = (end.astype(str).astype(float) for end in ends)
+            ends = (end.to_numpy().astype(str).astype(float).tolist() for end in ends)
         return tuple(pd.Interval(low, high, "both") for low, high in zip(*ends, strict=True))
 
     def codes(self, values: Any) -> Int[np.ndarray, " values"]:

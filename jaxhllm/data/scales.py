@@ -27,7 +27,8 @@ _DATE_TEXT = re.compile(
 class Scale:
     """The type of a numeric column. Dates and durations are counted in ticks of their own unit.
 
-    >>> scale = Scale.of(pd.Index([dt.date(1970, 1, 2), dt.date(1970, 1, 3)]))
+    >>> from datetime import date
+    >>> scale = Scale.of([date(1970, 1, 2), date(1970, 1, 3)])
     >>> scale.numbers(pd.Index(["1970-01-02"])).tolist(), list(scale.values(np.array([0])))
     ([86400], [datetime.date(1970, 1, 1)])
     """
@@ -51,12 +52,13 @@ class Scale:
         if isinstance(index, pd.PeriodIndex):
             return replace(cls._of_ticks(index.to_timestamp()), form="period", detail=index.freqstr)
         match index.inferred_type:
-            case "integer" | "boolean" if index.min() >= -(2**62) and index.max() < 2**62:
-                return cls("int64")
+            case "integer" | "boolean":
+                # Larger ones are hashes, and their differences would overflow.
+                return cls("int64") if index.min() > -(2**62) and index.max() < 2**62 else None
             case "decimal":
                 exponents = [number.as_tuple().exponent for number in index if number.is_finite()]
                 return cls("float64", "decimal", decimals=-min([0, *exponents]))
-            case "integer" | "floating" | "mixed-integer-float":
+            case "floating" | "mixed-integer-float":
                 dtype = "float32" if index.dtype == np.float32 else "float64"
                 return cls(dtype, decimals=_decimals(index.to_numpy(dtype)))
             case "date":
@@ -96,7 +98,8 @@ class Scale:
         ]
         if len(fitting) != 1:
             return None
-        return cls("datetime64[us]", "text", fitting[0], "UTC" if "%z" in fitting[0] else None)
+        spelled = fitting[0].replace("%z", "Z") if texts.str.endswith("Z").all() else fitting[0]
+        return cls("datetime64[us]", "text", spelled, "UTC" if "%z" in fitting[0] else None)
 
     @property
     def is_time(self) -> bool:
@@ -110,7 +113,7 @@ class Scale:
             return self._ticks(index)
         if index.inferred_type not in _NUMBER_TYPES:
             index = pd.Index([float(label) for label in index])
-        if self.dtype == "int64" and index.dtype.kind in "ib":
+        if self.dtype == "int64" and index.dtype.kind in "iub" and (index < 2**62).all():
             return index.to_numpy(np.int64)
         # A float32 column holds 0.1 as 0.10000000149, which the 0.1 that people type must find.
         with np.errstate(over="ignore"):
@@ -168,7 +171,8 @@ class Scale:
 
 def _as_index(labels: Any) -> pd.Index:
     """Labels without gaps in NumPy's own types, where it has one for them."""
-    index = pd.Index(labels, tupleize_cols=False)
+    half = str(getattr(labels, "dtype", "")) == "float16"
+    index = pd.Index(np.asarray(labels, np.float32) if half else labels, tupleize_cols=False)
     if isinstance(index, pd.CategoricalIndex):
         index = index.categories.take(index.codes)
     dtype: Any = getattr(index.dtype, "numpy_dtype", None)

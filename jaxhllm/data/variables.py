@@ -140,7 +140,7 @@ class Variables:
         name, codes = self.names[variable], np.asarray(codes, np.intp)
         if (bins := self.bins.get(name)) is not None:
             known = (codes >= 0) & (codes < len(bins))
-            values = _typed(bins.values(codes[known], random), self.dtypes.get(name))
+            values = _typed(bins.values(codes[known], random).array, self.dtypes.get(name))
             return pd.api.extensions.take(values, np.where(known, known.cumsum() - 1, -1), allow_fill=True)
         if (rare := self.rare.get(name)) is not None:
             merged = np.flatnonzero(codes == self.levels[variable].index(rare.level))

@@ -19,7 +19,7 @@ import numpy as np
 
 FilePath = str | os.PathLike[str]
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "jaxhllm model"
 _HEADER = "model.json"
 

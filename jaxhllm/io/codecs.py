@@ -36,6 +36,8 @@ def _in_zone(moment: dt.datetime, zone: str | None) -> dt.datetime:
 
 _CODECS = {
     "tuple": _Codec(tuple, list, lambda *items: items),
+    "list": _Codec(list, list, lambda *items: list(items)),
+    "dict": _Codec(dict, lambda mapping: list(mapping.items()), lambda *items: dict(items)),
     "frozenset": _Codec(frozenset, lambda items: sorted(items, key=repr), lambda *items: frozenset(items)),
     "float": _Codec(float, lambda number: [repr(number)], float),
     "complex": _Codec(complex, lambda number: [number.real, number.imag], complex),
@@ -101,7 +103,7 @@ def decode(value: Any, record: type | None = None) -> Any:
         return _CODECS[tag].join(*(decode(part, record) for part in parts))
     require_known([tag], _records(record), "a value of the type")
     kind = _records(record)[tag]
-    require_known(parts, field_names(kind), "a report with the field")
+    require_known(parts, field_names(kind), "a record with the field")
     return kind(**{name: decode(part, record) for name, part in parts.items()})
 
 

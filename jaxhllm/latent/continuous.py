@@ -14,15 +14,13 @@ from jaxhllm._util.checks import check_choice
 from jaxhllm.data.matrices import read_matrix
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.table import (
-    MANY_LEVELS,
-    MAX_NOMINAL_NUMBERS,
     CountsLike,
     MissingPolicy,
     TableLike,
     as_frame,
     split_counts,
 )
-from jaxhllm.data.variables import listed, plain
+from jaxhllm.data.variables import MANY_LEVELS, MAX_NOMINAL_NUMBERS, listed, plain
 from jaxhllm.inference.gaussian import GaussianForest
 from jaxhllm.latent.gaussian import GaussianTree, Numbers
 from jaxhllm.latent.information import Distances, Square, between_numbers

@@ -5,15 +5,15 @@ reports, can be added to but never changed.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.tensors import (
     AgreementFactors,
+    BasisFactors,
     Factors,
     ImpossibleCells,
     TableFactors,
@@ -24,10 +24,11 @@ from jaxhllm.io.archive import Archive, FilePath, require, require_known, saving
 from jaxhllm.io.codecs import decode, encode, field_names
 from jaxhllm.model.nodes import columns_of, hidden_of, with_hidden
 from jaxhllm.model.report import Report
+from jaxhllm.model.saved_variables import decode_variables, encode_variables
 
-_VARIABLE_PROPERTIES = ("name", "levels", "dtype", "ordered", "frequencies")
 _KINDS = {
     "tables": TableFactors,
+    "bases": BasisFactors,
     "agreements": AgreementFactors,
     "impossible": ImpossibleCells,
     "tally": TallyFactors,
@@ -54,6 +55,8 @@ def model_parts(
             "factors": [{"kind": kinds[type(batch)]} for batch in batches],
             "report": encode(report, Report),
         }
+        if variables.ignored:
+            sections["ignored"] = [[encode(name), reason] for name, reason in variables.ignored.items()]
         if len(hidden := hidden_of(variables)):
             sections["hidden"] = encode_variables(hidden)
         _check(variables, batches)
@@ -67,8 +70,9 @@ def model_parts(
 
 def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report]:
     """The parts of a saved model, whole and consistent."""
-    require_known(archive.sections, ("variables", "hidden", "factors", "report"), "the section")
-    variables = decode_variables(archive.sections["variables"])
+    require_known(archive.sections, ("variables", "ignored", "hidden", "factors", "report"), "the section")
+    ignored = {decode(name): str(reason) for name, reason in archive.sections.get("ignored", ())}
+    variables = replace(decode_variables(archive.sections["variables"]), ignored=ignored)
     if "hidden" in archive.sections:
         variables = with_hidden(variables, decode_variables(archive.sections["hidden"]))
         require(len(set(variables.names)) == len(variables), "a hidden variable has the name of a column")
@@ -84,66 +88,6 @@ def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report
     return variables, tuple(factors), report
 
 
-def encode_variables(variables: Variables) -> list[dict[str, Any]]:
-    """Each variable as a JSON object."""
-    _check_variables(variables)
-    return [_encode_variable(variables, variable) for variable in range(len(variables))]
-
-
-def decode_variables(entries: Sequence[dict[str, Any]]) -> Variables:
-    """The inverse of `encode_variables`. The first files had only each variable's name and levels."""
-    names = tuple(decode(entry["name"]) for entry in entries)
-    levels = tuple(tuple(map(decode, entry["levels"])) for entry in entries)
-    dtypes, frequencies = {}, {}
-    for name, labels, entry in zip(names, levels, entries, strict=True):
-        require_known(entry, _VARIABLE_PROPERTIES, "a variable with the property")
-        dtypes[name] = _decode_dtype(entry, labels)
-        if "frequencies" in entry:
-            shares = frequencies[name] = np.array(entry["frequencies"], float)
-            fits = shares.shape == (len(labels),) and shares.min() >= 0 and np.isclose(shares.sum(), 1)
-            require(fits, f"the frequencies of column {name!r} do not fit its levels")
-    variables = Variables(names, levels, dtypes=dtypes, frequencies=frequencies)
-    _check_variables(variables)
-    return variables
-
-
-def _check_variables(variables: Variables) -> None:
-    require(0 < len(variables) == len(set(variables.names)), "it has no columns, or two with one name")
-    for name, levels in zip(variables.names, variables.levels, strict=True):
-        require(0 < len(levels) == len(set(levels)), f"column {name!r} has no levels, or one twice")
-
-
-def _encode_variable(variables: Variables, variable: int) -> dict[str, Any]:
-    name = variables.names[variable]
-    try:
-        entry = {"name": encode(name), "levels": list(map(encode, variables.levels[variable]))}
-    except ValueError as error:
-        raise ValueError(
-            f"in column {name!r}, {error}. Convert it to text or a number before fitting"
-        ) from None
-    if isinstance(dtype := variables.dtypes.get(name), pd.CategoricalDtype):
-        entry |= {"dtype": str(dtype.categories.dtype), "ordered": bool(dtype.ordered)}
-    elif dtype is not None:
-        entry["dtype"] = str(dtype)
-    if name in variables.frequencies:
-        entry["frequencies"] = variables.frequencies[name].tolist()
-    return entry
-
-
-def _decode_dtype(entry: dict[str, Any], levels: Sequence[Any]) -> Any:
-    """A Categorical is saved as the dtype of its categories, and whether they are `ordered`."""
-    labels, dtype = [level for level in levels if level is not None], None
-    # Some dtypes need pyarrow, or cannot be made from their names. The levels still have their own types.
-    with suppress(KeyError, ImportError, NotImplementedError, TypeError, ValueError):
-        named = pd.api.types.pandas_dtype(entry["dtype"])
-        # The name of a fixed-width dtype could ask for any amount of memory.
-        if not isinstance(named, np.dtype) or named.kind not in "SUV":
-            dtype = pd.Series(labels, dtype=named).dtype
-    if "ordered" in entry:
-        return pd.CategoricalDtype(pd.Index(pd.Series(labels, dtype=dtype)), entry["ordered"])
-    return dtype
-
-
 def _member(index: int, field: str) -> str:
     return f"factors/{index}/{field}"
 
@@ -151,6 +95,11 @@ def _member(index: int, field: str) -> str:
 def _check(variables: Variables, factors: Sequence[Factors]) -> None:
     """JAX clamps a bad index in silence, so arrays that do not fit the variables must be caught here."""
     require(sum(len(batch.variables) for batch in tallies(factors)) <= 1, "it has more than one tally")
+    bases = [(batch.bases, batch.bounds) for batch in factors if isinstance(batch, BasisFactors)]
+    require(
+        all(all(map(np.array_equal, own, bases[0], strict=True)) for own in bases),
+        "its factors' bases differ",
+    )
     for batch in factors:
         scopes = np.asarray(batch.variables)
         require(
@@ -167,6 +116,18 @@ def _fits(batch: Factors, all_sizes: np.ndarray) -> Any:
     match batch:
         case TableFactors(tables=tables):
             return _are_potentials(tables, count, order + 1) and (sizes <= tables.shape[1:]).all()
+        case BasisFactors(variables=scopes, weights=weights, bases=bases, bounds=bounds):
+            return (
+                _are_potentials(weights, count, order + 1)
+                and _are_potentials(bases, len(bases), 2)
+                and np.isfinite(weights).all()
+                and np.isfinite(bases).all()
+                and (sizes <= bases.shape[1]).all()
+                and bounds.ndim == 1
+                and _are_indices(scopes, len(bounds) - 1)
+                and _are_indices(bounds, len(bases) + 1)
+                and (bounds[:-1] <= bounds[1:]).all()
+            )
         case AgreementFactors(weights=weights, labels=labels):
             return (
                 _are_potentials(weights, count, 2)

@@ -11,8 +11,7 @@ from tests.oracles import expand, random_counts
 
 COUNTS = random_counts((2, 3, 2), seed=0, rows=300)
 ROWS = expand(COUNTS)
-RNG = np.random.default_rng(0)
-WIDE = RNG.integers(2, size=(50, 100))
+WIDE = np.random.default_rng(0).integers(2, size=(50, 100))
 
 
 @pytest.mark.parametrize(
@@ -22,12 +21,10 @@ WIDE = RNG.integers(2, size=(50, 100))
         (ROWS[[]], {}, "no columns"),
         ([1, 2, 3], {}, "2-D array"),
         (ROWS.set_axis(["a", "a", "b"], axis=1), {}, "More than one column is named 'a'"),
-        (ROWS.assign(id=range(300)), {}, "'id'.*ID.*Drop"),
-        (ROWS.assign(id=[f"p{i}" for i in range(300)]).astype("category"), {}, "'id'.*ID"),
-        (ROWS.assign(x=RNG.normal(size=300)), {}, "'x'.*continuous.*bin"),
-        (ROWS.assign(x=RNG.normal(size=300).round(1)), {}, "'x'.*continuous.*Bin"),
-        (ROWS.assign(x=np.nan), {}, "'x' has only missing values"),
-        (ROWS.assign(x=[[1]] * 300), {}, "'x'.*cannot be labels"),
+        (ROWS[[]].assign(id=range(300)), {}, "No column is left.*'id' .an ID"),
+        (ROWS.assign(x=np.nan), {"nominal": "x"}, "'x' has only missing values"),
+        (ROWS.assign(x=[[1]] * 300), {"nominal": "x"}, "'x'.*cannot be labels"),
+        (ROWS, {"ordinal": ["a", "z"], "ignore": ["a"]}, "names 'z'.*'a' is in both"),
         (COUNTS, {}, "'count' seems to hold counts"),
         (COUNTS.drop(columns="c"), {}, "'count' seems to hold counts"),
         (ROWS, {"lams": [0.1]}, "lams= is not an option"),

@@ -100,7 +100,7 @@ def test_other_libraries_get_their_own_kind_back(convert):
     prepared = merge_rare(bin_columns(convert(cells)))
     assert type(prepared) is type(convert(cells))
     expected = merge_rare(bin_columns(pd.DataFrame(cells)))
-    pd.testing.assert_frame_equal(as_frame(prepared), expected)
+    pd.testing.assert_frame_equal(as_frame(prepared).astype({"pet": "category"}), expected)
     pd.testing.assert_frame_equal(
         as_frame(bin_columns(convert(cells), like=prepared))[["height"]], expected[["height"]]
     )

@@ -27,6 +27,7 @@ from jaxhllm.factors.tensors import (
     Factors,
     ImpossibleCells,
     TallyFactors,
+    pack_bases,
     pack_tables,
     unpack_tables,
 )
@@ -75,7 +76,10 @@ def parts(seed=0):
     agreements = AgreementFactors(np.array([[1, 2]], np.int32), rng.normal(size=(1, 3)), labels)
     impossible = ImpossibleCells(np.array([[0, 1]], np.int32), np.array([[0, 1]], np.int32))
     tally = TallyFactors(np.array([[0, 2]], np.int32), np.array([[1, 1]], np.int32), rng.normal(size=(1, 3)))
-    return variables, (*tables, agreements, impossible, tally), REPORT
+    smooth = pack_bases(
+        [((1, 2), rng.normal(size=(2, 1)))], [rng.normal(size=(size, 2)) for size in variables.sizes]
+    )
+    return variables, (*tables, agreements, impossible, tally, *smooth), REPORT
 
 
 def read_model(file):
@@ -125,8 +129,7 @@ def test_the_file_holds_all_that_variables_have():
     assert [field.name for field in dataclasses.fields(Variables)] == [
         "names",
         "levels",
-        "dtypes",
-        "frequencies",
+        *("kinds", "dtypes", "frequencies", "bins", "rare", "ignored"),
     ]
 
 

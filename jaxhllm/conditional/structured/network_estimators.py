@@ -29,7 +29,7 @@ from jaxhllm.inference.batches import States
 from jaxhllm.io.archive import Archive, require
 from jaxhllm.io.codecs import decode, encode
 from jaxhllm.model.model import Model
-from jaxhllm.model.storage import decode_variables, encode_variables
+from jaxhllm.model.saved_variables import decode_variables, encode_variables
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
