@@ -4,7 +4,7 @@ A *score* is a vector for each row of a table. Its total over the rows, each tim
 Clusters are taken as drawn with replacement within their strata, as R's survey package takes them by default.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from math import prod
@@ -18,7 +18,7 @@ from jaxhllm.data.observations import Observations
 from jaxhllm.data.variables import MISSING
 from jaxhllm.statistics.choices import gram
 from jaxhllm.statistics.distributions import NullDistribution
-from jaxhllm.statistics.sparse_tables import without_interaction
+from jaxhllm.statistics.sparse_tables import orthonormal, without_interaction
 
 # A NumPy array or a sparse one of SciPy, with a row for each row of the table.
 type Scores = Any
@@ -28,6 +28,8 @@ type Scores = Any
 MOST_CLASSICAL_DF = 2
 # The design effect of a larger margin is taken from one with its levels pooled to this many cells.
 _MOST_CELLS = 256
+# That of a term in a basis is taken from this many products of its first functions and the constant.
+_MOST_PRODUCTS = 65
 # A design effect for the whole table is the mean over this many pairs of columns.
 _MOST_PAIRS = 30
 
@@ -108,8 +110,34 @@ def margin_design_effect(
     contrasts = contrasts @ _null_space(contrasts[~used])
     roots = np.sqrt(np.where(used, expected, np.inf))[:, None]
     scores = np.linalg.qr(contrasts / roots)[0] / roots
+    return _design_effect(pooled, np.pad(scores, ((0, 1), (0, 0))))
+
+
+def basis_design_effect(
+    observations: Observations,
+    codes: Int[np.ndarray, "order rows"],
+    bases: Sequence[Float[np.ndarray, "levels width"]],
+) -> NullDistribution:
+    """`margin_design_effect` for a term in these bases, from the scores of their first few functions."""
+    weights = observations.counts * (codes.min(axis=0) != MISSING)
+    products, highest = np.ones((len(weights), 1)), np.array([True])
+    for column, basis in zip(codes.clip(0), bases, strict=True):
+        shares = np.bincount(column, weights, len(basis)) / max(weights.sum(), 1e-300)
+        functions = orthonormal(basis[:, : max(1, int(_MOST_PRODUCTS ** (1 / len(codes))) - 1)], shares)
+        features = np.column_stack([np.ones(len(basis)), functions])[column]
+        products = (products[:, :, None] * features[:, None]).reshape(len(weights), -1)
+        highest = np.outer(highest, np.arange(features.shape[1]) > 0).ravel()
+    products[weights == 0] = 0
+    own, lower = products[:, highest], products[:, ~highest]
+    own -= lower @ np.linalg.lstsq(gram(lower, weights), lower.T * weights @ own)[0]
+    values, vectors = np.linalg.eigh(gram(own, weights))
+    kept = values > 1e-9 * weights.sum()
+    return _design_effect(observations, own @ vectors[:, kept] / np.sqrt(values[kept]))
+
+
+def _design_effect(observations: Observations, scores: Float[np.ndarray, "rows df"]) -> NullDistribution:
     df = scores.shape[1]
-    found = rao_scott(pooled, np.pad(scores, ((0, 1), (0, 0)))) if df else None
+    found = rao_scott(observations, scores) if df else None
     if found is None:
         return NullDistribution(
             observations.total / observations.effective_size, 1, observations.degrees_of_freedom

@@ -24,6 +24,8 @@ _LEVEL, _LEVEL_ERROR = 0.05, 0.01
 # A deviance with a smaller mean than this is made of too few events for any smooth distribution.
 _LEAST_MEAN = 5
 _SWEEPS = 20
+# Bartlett's factor grows without bound as a level gets rare, but a deviance's mean peaks at about this.
+_LARGEST_FACTOR = 1.3
 
 
 class _Cumulants(NamedTuple):
@@ -87,6 +89,49 @@ def terms_distribution(margins: Sequence[Table], df: int) -> NullDistribution:
         excess = cells.variance.sum() - np.sum(expected * cells.slope * explained)
         variance += excess * prod(size - 1 for size in expected.shape) / expected.size
     return _unless_chi_squared_holds(df, mean, variance)
+
+
+def bartlett_factor(
+    bases: Sequence[Float[np.ndarray, "levels width"]], counts: Sequence[Float[np.ndarray, " levels"]]
+) -> float:
+    """The mean deviance of a false term in these bases, over its degrees of freedom (Cordeiro, 1983).
+
+    The columns are taken as independent, with these counts. Every sum over the term's cells is then a product of
+    sums over one column's levels, so the term's margin is never formed.
+    """
+    sums, df, total = [], 1, float(counts[0].sum())
+    for basis, count in zip(bases, counts, strict=True):
+        shares = count[count > 0] / total
+        functions = orthonormal(basis[count > 0], shares)
+        # Two kinds of leverage: of the column's functions with the constant, and without it.
+        kernels = np.stack([1 + functions @ functions.T, functions @ functions.T])
+        own, df = kernels.diagonal(axis1=1, axis2=2) * shares, df * functions.shape[1]
+        weighted = kernels * np.outer(shares, shares)
+        sums.append(
+            (
+                own @ (own / shares).T,
+                np.einsum("aij,bij,cij->abc", weighted, kernels, kernels),
+                np.einsum("ai,bij,cj->abc", own, kernels, own),
+            )
+        )
+    fourth, cubes, chains = (np.prod(parts, axis=0) for parts in zip(*sums, strict=True))
+
+    def excess(kinds: np.ndarray) -> float:
+        return (cubes / 6 + chains / 4) @ kinds @ kinds @ kinds - fourth @ kinds @ kinds / 4
+
+    # The model without the term has the first product of leverages less the second.
+    shift = (excess(np.array([1.0, 0.0])) - excess(np.array([1.0, -1.0]))) / total
+    return float(np.clip(1 + shift / max(df, 1), 1, _LARGEST_FACTOR))
+
+
+def orthonormal(
+    basis: Float[np.ndarray, "levels width"], shares: Float[np.ndarray, " levels"]
+) -> Float[np.ndarray, "levels rank"]:
+    """Uncorrelated functions with a mean of zero and a variance of one that span what the basis adds to a constant."""
+    centred = basis - shares @ basis
+    values, vectors = np.linalg.eigh(centred.T * shares @ centred)
+    kept = values > 1e-10 * np.mean(basis**2)
+    return centred @ vectors[:, kept] / np.sqrt(values[kept])
 
 
 def interaction_part(table: Table, weights: Table) -> Table:

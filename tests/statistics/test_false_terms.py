@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import jaxhllm as hllm
+from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import read_survey
+from jaxhllm.statistics.critical_values import critical_value
 from jaxhllm.statistics.design_effects import effective_size
+from jaxhllm.statistics.sparse_tables import bartlett_factor
 
 ROWS = np.arange(1500)
 
@@ -69,3 +72,20 @@ def test_the_printout_says_which_lam_was_chosen():
     tried = model.report.selection
     assert f"sought at lam {tried.lams[np.argmin(tried.scores)]:.4g}, chosen" in repr(model)
     assert "lam chosen" not in repr(model)
+
+
+def test_the_correction_in_a_full_basis_is_williamss():
+    rows, columns = np.array([20.0, 30, 50]), np.array([10.0, 90])
+    williams = 1 + (np.sum(100 / rows) - 1) * (np.sum(100 / columns) - 1) / (6 * 100 * 2)
+    assert bartlett_factor([np.eye(3)[:, 1:], np.eye(2)[:, 1:]], [rows, columns]) == pytest.approx(williams)
+
+
+def test_a_smooth_term_of_a_huge_margin_keeps_its_few_degrees_of_freedom():
+    random, line = np.random.default_rng(0), np.arange(500.0)[:, None]
+    codes, weights = random.integers(500, size=(5, 4000)), random.uniform(0, 2, 4000)
+    plain, weighted = (
+        critical_value(observations, codes, 1, 0.05, [line] * 5)
+        for observations in (Observations.of_counts(np.ones(4000)), Observations.of_weights(weights))
+    )
+    assert plain == pytest.approx(3.84, rel=0.05)
+    assert weighted == pytest.approx(3.84 * np.mean(weights**2), rel=0.15)
