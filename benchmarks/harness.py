@@ -21,10 +21,12 @@ def read(folder: Path, name: str, rows: int | None = None) -> pd.DataFrame:
     return pd.read_csv(file, nrows=rows, keep_default_na=False, na_values=[""])
 
 
-def in_fresh_process(module: str, *arguments: str) -> tuple[Any, float, float]:
+def in_fresh_process(module: str, *arguments: str, timeout: float | None = None) -> tuple[Any, float, float]:
     """What the module's `serve` returns, with the seconds and peak gigabytes, imports and compiling included."""
     environment, start = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}, time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-m", module, _FLAG, *arguments], env=environment)
+    output = subprocess.check_output(
+        [sys.executable, "-m", module, _FLAG, *arguments], env=environment, timeout=timeout
+    )
     result, gigabytes = json.loads(output.splitlines()[-1])
     return result, time.perf_counter() - start, gigabytes
 
