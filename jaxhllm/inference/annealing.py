@@ -13,10 +13,9 @@ from jaxtyping import Float, Int, Real
 
 from jaxhllm._util.arrays import ragged, starts
 from jaxhllm.data.variables import MISSING
-from jaxhllm.inference.elimination import Table, eliminate, log_sum, row_tables
+from jaxhllm.inference.elimination import log_sum, possible_draws
 from jaxhllm.inference.gibbs import Chains, schedule, sweep
 from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.planning import plan
 
 # There are as many chains as keep a sweep within this many table look-ups.
 _LOOK_UPS = 2**22
@@ -120,7 +119,10 @@ class Run:
     def _anneal(self, base: Float[np.ndarray, "all_levels padded"], steps: int) -> None:
         """Restart the chains from `base`, and move them to the model. A log-weight is the mean of `energy - base`."""
         graph = self.sampler.graph
-        states, log_normaliser = self._draw_from(base)
+        by_variable = np.split(base, self._first_levels[1:, 0])
+        states, log_normaliser = possible_draws(
+            graph, self._codes, by_variable, self._row_of_chain, self.sampler.rng
+        )
         base = base[:, self._row_of_chain]
         self._first_energy = graph.energy(states.T)
         first_difference = self._first_energy - np.take_along_axis(base, states + self._first_levels, 0).sum(
@@ -133,24 +135,6 @@ class Run:
             differences += np.asarray(self._chains.energy) - np.asarray(self._chains.base_energy)
             self.advance(step / steps)
         self.log_weights = self._by_row(log_normaliser + first_difference + differences / steps)
-
-    def _draw_from(self, base: Float[np.ndarray, "all_levels padded"]) -> tuple[np.ndarray, np.ndarray]:
-        """Exact draws of possible states in proportion to `exp(base)`, and the log of its sum over them."""
-        support = self.sampler.graph.support
-        found = plan(support)
-        if found is None:
-            raise ValueError(
-                "The impossible cells link too many columns for a possible state to be drawn. "
-                "Declare fewer of them, or merge columns that exclude each other into one."
-            )
-        by_variable = np.split(base, self._first_levels[1:, 0])
-        tables = [Table((place,), by_variable[variable]) for place, variable in enumerate(found.order)]
-        eliminated = eliminate([*row_tables(support, found, self._codes), *tables], found, keep_cliques=True)
-        states = np.empty(self._free.shape, np.int32)
-        states[list(found.order)] = eliminated.states(
-            self._row_of_chain, self.sampler.rng.random(states.shape)
-        )
-        return states, eliminated.result[self._row_of_chain]
 
     def _frequencies(self, sweeps: int) -> Float[np.ndarray, "all_levels padded"]:
         """Each level's smoothed frequency in each row's chains, over some more sweeps."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -48,71 +49,106 @@ class Answer:
     """None if the answer is exact."""
 
 
-def log_weights(sampler: Sampler, codes: Codes) -> Answer:
-    """For each row, the log of the sum of `exp(energy)` over its completions."""
-    values, errors, checks = np.zeros(len(codes)), np.zeros(len(codes)), []
-    for rows, run in sampler.runs(codes, _FOR_ERRORS):
-        values[rows], shares = _normalised(run)
-        errors[rows] = _error(shares - 1 / shares.shape[1])
-        checks.append(Mixing(effective_share=float(effective_share(shares).min())))
-    return Answer(values, errors, Mixing.worst(checks))
+class Estimator(Protocol):
+    """The queries of `Engine`, by sampling, for rows that are possible."""
+
+    def log_weights(self, codes: Codes) -> Answer:
+        """For each row, the log of the sum of `exp(energy)` over its completions."""
+        ...
+
+    def marginals(self, codes: Codes, keep: Sequence[int]) -> Answer:
+        """For each row, the joint distribution of the variables in `keep`."""
+        ...
+
+    def entropies(self, codes: Codes) -> Answer:
+        """For each row, the joint entropy of its missing cells."""
+        ...
+
+    def draws(self, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> Answer:
+        """Each row, `repeats` times over, with its missing cells drawn."""
+        ...
+
+    def modes(self, codes: Codes) -> Answer:
+        """The best completion of each row that simulated annealing finds."""
+        ...
+
+    def means(self, codes: Codes, values: Sequence[Float[np.ndarray, " levels"]]) -> Answer:
+        """For each missing cell, the mean of its variable's `values` given the row's observed cells."""
+        ...
 
 
-def marginals(sampler: Sampler, codes: Codes, keep: Sequence[int]) -> Answer:
-    """For each row, the joint distribution of the variables in `keep`."""
-    shape = [sampler.graph.sizes[variable] for variable in keep]
-    (values, errors), checks = np.zeros((2, len(codes), prod(shape))), []
-    for rows, run in sampler.runs(codes, _FOR_ERRORS):
-        observed = _observe(run, keep)
-        checks.append(observed.mixing)
-        for row, cells, shares in zip(rows, observed.cells.transpose(1, 2, 0), observed.shares, strict=True):
-            values[row], errors[row] = _frequencies(cells, shares, prod(shape))
-    return Answer(values, errors, Mixing.worst(checks))
+class TableEstimator(Sampler):
+    """An `Estimator` for a graph of tables."""
 
+    def log_weights(self, codes: Codes) -> Answer:
+        values, errors, checks = np.zeros(len(codes)), np.zeros(len(codes)), []
+        for rows, run in self.runs(codes, _FOR_ERRORS):
+            values[rows], shares = _normalised(run)
+            errors[rows] = standard_error(shares - 1 / shares.shape[1])
+            checks.append(Mixing(effective_share=float(effective_share(shares).min())))
+        return Answer(values, errors, Mixing.worst(checks))
 
-def entropies(sampler: Sampler, codes: Codes) -> Answer:
-    """For each row, the joint entropy of its missing cells: their log-partition less their mean energy."""
-    values, errors, checks = np.zeros(len(codes)), np.zeros(len(codes)), []
-    for rows, run in sampler.runs(codes, _FOR_ERRORS):
-        (logs, shares), observed = _normalised(run), _observe(run)
-        energy = (observed.shares * observed.energies).sum(axis=1)
-        values[rows] = logs - energy
-        errors[rows] = _error(
-            shares - 1 / shares.shape[1] - observed.shares * (observed.energies - energy[:, None])
-        )
-        checks += [observed.mixing, Mixing(effective_share=float(effective_share(shares).min()))]
-    return Answer(values, errors, Mixing.worst(checks))
+    def marginals(self, codes: Codes, keep: Sequence[int]) -> Answer:
+        shape = [self.graph.sizes[variable] for variable in keep]
+        (values, errors), checks = np.zeros((2, len(codes), prod(shape))), []
+        for rows, run in self.runs(codes, _FOR_ERRORS):
+            observed = _observe(run, keep)
+            checks.append(observed.mixing)
+            for row, cells, shares in zip(
+                rows, observed.cells.transpose(1, 2, 0), observed.shares, strict=True
+            ):
+                values[row], errors[row] = frequencies(cells, shares, prod(shape))
+        return Answer(values, errors, Mixing.worst(checks))
 
+    def entropies(self, codes: Codes) -> Answer:
+        values, errors, checks = np.zeros(len(codes)), np.zeros(len(codes)), []
+        for rows, run in self.runs(codes, _FOR_ERRORS):
+            (logs, shares), observed = _normalised(run), _observe(run)
+            energy = (observed.shares * observed.energies).sum(axis=1)
+            values[rows] = logs - energy
+            errors[rows] = standard_error(
+                shares - 1 / shares.shape[1] - observed.shares * (observed.energies - energy[:, None])
+            )
+            checks += [observed.mixing, Mixing(effective_share=float(effective_share(shares).min()))]
+        return Answer(values, errors, Mixing.worst(checks))
 
-def draws(sampler: Sampler, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> Answer:
-    """Each row, `repeats` times over, with its missing cells drawn."""
-    filled, first, checks = np.repeat(codes, repeats, axis=0), starts(repeats), []
-    for rows, run in sampler.runs(codes, _FOR_STATES):
-        observed = _observe(run)
-        checks.append(observed.mixing)
-        chains = observed.shares.shape[1]
-        for done in range(0, repeats[rows].max(), chains):
-            for _ in range(observed.thinning):
+    def draws(self, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> Answer:
+        filled, first, checks = np.repeat(codes, repeats, axis=0), starts(repeats), []
+        for rows, run in self.runs(codes, _FOR_STATES):
+            observed = _observe(run)
+            checks.append(observed.mixing)
+            chains = observed.shares.shape[1]
+            for done in range(0, repeats[rows].max(), chains):
+                for _ in range(observed.thinning):
+                    run.advance()
+                states = run.states
+                for place, row in enumerate(rows):
+                    # Chains that have mixed are alike, and picking by weight would only repeat some of them.
+                    picked = np.arange(min(int(repeats[row]) - done, chains))
+                    if observed.r_hats[place] > _LARGEST_R_HAT:
+                        picked = self.rng.choice(chains, len(picked), p=observed.shares[place])
+                    filled[first[row] + done + np.arange(len(picked))] = states[:, place, picked].T
+        return Answer(filled, None, Mixing.worst(checks))
+
+    def modes(self, codes: Codes) -> Answer:
+        filled, checks = codes.copy(), []
+        for rows, run in self.runs(codes, _FOR_STATES):
+            checks.append(Mixing(effective_share=float(effective_share(run.shares).min())))
+            for power in [*np.geomspace(1, 30, self.sweeps), *np.geomspace(30, 1e6, 10)]:
+                run.advance(power)
+            filled[rows] = run.states[:, np.arange(len(rows)), run.energy.argmax(axis=1)].T
+        return Answer(filled, None, Mixing.worst(checks))
+
+    def means(self, codes: Codes, values: Sequence[Float[np.ndarray, " levels"]]) -> Answer:
+        means, checks = np.zeros(codes.shape), []
+        for rows, run in self.runs(codes, _FOR_STATES):
+            shares = run.shares
+            checks.append(Mixing(effective_share=float(effective_share(shares).min())))
+            for _ in range(self.sweeps):
                 run.advance()
-            states = run.states
-            for place, row in enumerate(rows):
-                # Chains that have mixed are alike, and picking by weight would only repeat some of them.
-                picked = np.arange(min(int(repeats[row]) - done, chains))
-                if observed.r_hats[place] > _LARGEST_R_HAT:
-                    picked = sampler.rng.choice(chains, len(picked), p=observed.shares[place])
-                filled[first[row] + done + np.arange(len(picked))] = states[:, place, picked].T
-    return Answer(filled, None, Mixing.worst(checks))
-
-
-def modes(sampler: Sampler, codes: Codes) -> Answer:
-    """The best completion of each row that any chain reaches by simulated annealing."""
-    filled, checks = codes.copy(), []
-    for rows, run in sampler.runs(codes, _FOR_STATES):
-        checks.append(Mixing(effective_share=float(effective_share(run.shares).min())))
-        for power in [*np.geomspace(1, 30, sampler.sweeps), *np.geomspace(30, 1e6, 10)]:
-            run.advance(power)
-        filled[rows] = run.states[:, np.arange(len(rows)), run.energy.argmax(axis=1)].T
-    return Answer(filled, None, Mixing.worst(checks))
+                drawn = [value[states] for value, states in zip(values, run.states, strict=True)]
+                means[rows] += np.sum(shares * drawn, axis=2).T / self.sweeps
+        return Answer(means, None, Mixing.worst(checks))
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +185,7 @@ def _observe(run: Run, keep: Sequence[int] = ()) -> _Observed:
     return _Observed(cells, moments.means[-1] + origin, shares, r_hats, thinning)
 
 
-def _frequencies(
+def frequencies(
     cells: Int[np.ndarray, "chains sweeps"], shares: Float[np.ndarray, " chains"], size: int
 ) -> tuple[Float[np.ndarray, " size"], Float[np.ndarray, " size"]]:
     """The weighted share of time in each cell, and its error, without a table for every chain."""
@@ -170,7 +206,7 @@ def _normalised(run: Run) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray,
     return log_sum(run.log_weights.T) - np.log(run.log_weights.shape[1]), run.shares
 
 
-def _error(influences: Float[np.ndarray, "rows chains"]) -> Float[np.ndarray, " rows"]:
+def standard_error(influences: Float[np.ndarray, "rows chains"]) -> Float[np.ndarray, " rows"]:
     """The standard error of an estimate, from each chain's influence on it."""
     chains = influences.shape[1]
     return np.sqrt((influences**2).sum(axis=1) * chains / (chains - 1))

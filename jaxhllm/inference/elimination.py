@@ -23,6 +23,7 @@ from jaxtyping import Float, Int
 
 from jaxhllm._util.arrays import AnyArray, namespace, take
 from jaxhllm.data.variables import MISSING
+from jaxhllm.inference import planning
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import Plan
 
@@ -202,6 +203,27 @@ def evidence(
 def row_tables(graph: FactorGraph, plan: Plan, codes: Int[AnyArray, "rows variables"]) -> list[Table]:
     """The energy of the plan's variables, given the observed cells of each row."""
     return [*conditioned(graph, plan, codes.T), *evidence(graph, plan, codes.T)]
+
+
+def possible_draws(
+    graph: FactorGraph,
+    codes: Int[np.ndarray, "rows variables"],
+    base: Sequence[Float[np.ndarray, "levels rows"]],
+    rows: Int[np.ndarray, " draws"],
+    rng: np.random.Generator,
+) -> tuple[Int[np.ndarray, "variables draws"], Float[np.ndarray, " draws"]]:
+    """Possible completions of these rows in proportion to `exp(base)`, and the log of its sum over them."""
+    found = planning.plan(graph.support)
+    if found is None:
+        raise ValueError(
+            "The impossible cells link too many columns for a possible state to be drawn. "
+            "Declare fewer of them, or merge columns that exclude each other into one."
+        )
+    tables = [Table((place,), base[variable]) for place, variable in enumerate(found.order)]
+    eliminated = eliminate([*row_tables(graph.support, found, codes), *tables], found, keep_cliques=True)
+    states = np.empty((len(base), len(rows)), np.int32)
+    states[list(found.order)] = eliminated.states(rows, rng.random(states.shape))
+    return states, take(eliminated.result, rows)
 
 
 def _tally_tables(

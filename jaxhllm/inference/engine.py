@@ -1,38 +1,56 @@
 """Answer each row exactly where its evidence leaves the model narrow enough, and otherwise by sampling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from jaxhllm._util.checks import check_choice, check_count
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.variables import MISSING
-from jaxhllm.inference import approximate, exact
-from jaxhllm.inference.annealing import Sampler
-from jaxhllm.inference.approximate import Answer
+from jaxhllm.inference import exact
+from jaxhllm.inference.approximate import Answer, Estimator, TableEstimator
+from jaxhllm.inference.basis_estimates import BasisEstimator
 from jaxhllm.inference.exact import Codes, TooWide
 from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.planning import MAX_CELLS
+from jaxhllm.inference.planning import ANY_TOTAL, MAX_CELLS, Budget
 
 Method = Literal["auto", "exact", "approximate"]
 
 # The Gibbs sweeps of each stage of an estimate. With under ten, the checks of mixing would mean nothing.
 SWEEPS, _FEWEST_SWEEPS = 200, 10
+# Terms in a basis are sampled in about a second, so elimination gets no more time than that, and little memory.
+_BASIS_BUDGET = Budget(2**23, 2**25)
+
+Shares = Sequence[Float[np.ndarray, " levels"]] | None
+Likelihoods = Mapping[int, Float[np.ndarray, " levels"]] | None
 
 
 class Engine:
-    """The queries of one call, on codes. Apart from `log_weights`, they need rows that are possible."""
+    """The queries of one call, on codes. Apart from `log_weights`, they need rows that are possible.
+
+    `shares` says how often each level occurred in training, which helps to start chains. `likelihoods` is evidence
+    that holds for all rows: its probability at each level of some variables.
+    """
 
     def __init__(
-        self, graph: FactorGraph, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
+        self,
+        graph: FactorGraph,
+        method: Method = "auto",
+        seed: int | None = 0,
+        sweeps: int = SWEEPS,
+        shares: Shares = None,
+        likelihoods: Likelihoods = None,
     ) -> None:
         check_choice("method", method, Method)
         check_count("sweeps", sweeps, _FEWEST_SWEEPS)
-        self.graph, self._method, self._sweeps, self._rng = graph, method, sweeps, np.random.default_rng(seed)
+        self._method, self._sweeps, self._rng = method, sweeps, np.random.default_rng(seed)
+        self._prior, self._shares, self._likelihoods = graph, shares, likelihoods or {}
+        self.graph = graph.with_likelihoods(self._likelihoods)
+        self._budget = _BASIS_BUDGET if graph.basis_terms and method == "auto" else ANY_TOTAL
 
     def log_weights(self, codes: Codes) -> Answer:
         """For each row, the log of the sum of `exp(energy)` over its completions."""
@@ -40,12 +58,12 @@ class Engine:
         if self._method == "approximate":
             values, unanswered = self.graph.energy(codes), (codes == MISSING).any(axis=1)
         else:
-            values, unanswered = exact.log_weights(self.graph, codes)
+            values, unanswered = exact.log_weights(self.graph, codes, self._budget)
         if unanswered.any():
             values[ruled_out := exact.impossible(self.graph, codes)] = -np.inf
             unanswered &= ~ruled_out
         return self._finish(
-            values, unanswered, places, lambda: approximate.log_weights(self._sampler, codes[unanswered])
+            values, unanswered, places, lambda: self._estimator.log_weights(codes[unanswered])
         )
 
     def marginals(self, codes: Codes, keep: Sequence[int]) -> Answer:
@@ -55,9 +73,20 @@ class Engine:
             cells = prod(self.graph.sizes[variable] for variable in keep)
             values, unanswered = np.zeros((len(codes), cells)), np.ones(len(codes), bool)
         else:
-            values, unanswered = exact.marginals(self.graph, codes, keep)
+            values, unanswered = exact.marginals(self.graph, codes, keep, self._budget)
         return self._finish(
-            values, unanswered, places, lambda: approximate.marginals(self._sampler, codes[unanswered], keep)
+            values, unanswered, places, lambda: self._estimator.marginals(codes[unanswered], keep)
+        )
+
+    def means(self, codes: Codes, values: Sequence[Float[np.ndarray, " levels"]]) -> Answer:
+        """For each missing cell, the mean of its variable's `values` given the row's observed cells."""
+        codes, places = distinct_rows(codes, self.graph.sizes)
+        if self._method == "approximate":
+            means, unanswered = np.zeros(codes.shape), (codes == MISSING).any(axis=1)
+        else:
+            means, unanswered = exact.means(self.graph, codes, values, self._budget)
+        return self._finish(
+            means, unanswered, places, lambda: self._estimator.means(codes[unanswered], values)
         )
 
     def entropies(self, codes: Codes) -> Answer:
@@ -65,18 +94,16 @@ class Engine:
         if self._method == "approximate":
             values, unanswered = np.zeros(len(codes)), np.ones(len(codes), bool)
         else:
-            values, unanswered = exact.entropies(self.graph, codes)
+            values, unanswered = exact.entropies(self.graph, codes, self._budget)
         return self._finish(
-            values, unanswered, slice(None), lambda: approximate.entropies(self._sampler, codes[unanswered])
+            values, unanswered, slice(None), lambda: self._estimator.entropies(codes[unanswered])
         )
 
     def modes(self, codes: Codes) -> Answer:
         """The most probable completion of each row."""
         codes, places = distinct_rows(codes, self.graph.sizes)
         values, unanswered = self._completions(codes, np.ones(len(codes), int), None)
-        return self._finish(
-            values, unanswered, places, lambda: approximate.modes(self._sampler, codes[unanswered])
-        )
+        return self._finish(values, unanswered, places, lambda: self._estimator.modes(codes[unanswered]))
 
     def draws(self, codes: Codes, copies: int = 1) -> Answer:
         """Independent completions of the rows, with `copies` of each row in turn."""
@@ -89,19 +116,21 @@ class Engine:
             values,
             np.repeat(unanswered, repeats),
             places,
-            lambda: approximate.draws(self._sampler, codes[unanswered], repeats[unanswered]),
+            lambda: self._estimator.draws(codes[unanswered], repeats[unanswered]),
         )
 
     @cached_property
-    def _sampler(self) -> Sampler:
-        return Sampler(self.graph, self._sweeps, self._rng)
+    def _estimator(self) -> Estimator:
+        if self.graph.basis_terms:
+            return BasisEstimator(self._prior, self._shares, self._likelihoods, self._sweeps, self._rng)
+        return TableEstimator(self.graph, self._sweeps, self._rng)
 
     def _completions(
         self, codes: Codes, repeats: Int[np.ndarray, " rows"], rng: np.random.Generator | None
     ) -> tuple[Int[np.ndarray, "draws variables"], TooWide]:
         if self._method == "approximate":
             return np.repeat(codes, repeats, axis=0), (codes == MISSING).any(axis=1)
-        return exact.completions(self.graph, codes, repeats, rng)
+        return exact.completions(self.graph, codes, repeats, rng, self._budget)
 
     def _finish(
         self,

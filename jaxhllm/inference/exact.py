@@ -22,7 +22,7 @@ from jaxhllm.inference.elimination import (
     summed_to,
 )
 from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.planning import Plan, SharedPlan, plan, plan_rows
+from jaxhllm.inference.planning import ANY_TOTAL, Budget, Plan, SharedPlan, plan, plan_rows
 
 Codes = Int[np.ndarray, "rows variables"]
 TooWide = Bool[np.ndarray, " rows"]
@@ -31,9 +31,11 @@ TooWide = Bool[np.ndarray, " rows"]
 _COST_OF_CONTRADICTION = 4096.0
 
 
-def log_weights(graph: FactorGraph, codes: Codes) -> tuple[Float[np.ndarray, " rows"], TooWide]:
+def log_weights(
+    graph: FactorGraph, codes: Codes, budget: Budget = ANY_TOTAL
+) -> tuple[Float[np.ndarray, " rows"], TooWide]:
     """For each row, the log of the sum of `exp(energy)` over its completions."""
-    plans, too_wide = plan_rows(graph, codes == MISSING)
+    plans, too_wide = plan_rows(graph, codes == MISSING, budget=budget)
     totals, outside = np.zeros(len(codes)), codes.copy()
     for found, rows in _chunks(graph, plans):
         totals[rows] += eliminate(row_tables(graph, found, codes[rows]), found).result
@@ -43,10 +45,10 @@ def log_weights(graph: FactorGraph, codes: Codes) -> tuple[Float[np.ndarray, " r
 
 
 def marginals(
-    graph: FactorGraph, codes: Codes, keep: Sequence[int]
+    graph: FactorGraph, codes: Codes, keep: Sequence[int], budget: Budget
 ) -> tuple[Float[np.ndarray, "rows cells"], TooWide]:
     """For each row, the joint distribution of the variables in `keep`."""
-    plans, too_wide = plan_rows(graph, codes == MISSING, keep)
+    plans, too_wide = plan_rows(graph, codes == MISSING, keep, budget)
     shares = np.zeros((len(codes), prod(graph.sizes[variable] for variable in keep)))
     for found, rows in _chunks(graph, plans):
         logs = eliminate(row_tables(graph, found, codes[rows]), found).result.reshape(shares.shape[1], -1)
@@ -55,10 +57,14 @@ def marginals(
 
 
 def completions(
-    graph: FactorGraph, codes: Codes, repeats: Int[np.ndarray, " rows"], rng: np.random.Generator | None
+    graph: FactorGraph,
+    codes: Codes,
+    repeats: Int[np.ndarray, " rows"],
+    rng: np.random.Generator | None,
+    budget: Budget,
 ) -> tuple[Int[np.ndarray, "draws variables"], TooWide]:
     """Each row, `repeats` times over, with its missing cells drawn, or without `rng` at their joint mode."""
-    plans, too_wide = plan_rows(graph, codes == MISSING)
+    plans, too_wide = plan_rows(graph, codes == MISSING, budget=budget)
     filled, first = np.repeat(codes.T, repeats, axis=1), starts(repeats)
     for found, rows in _chunks(graph, plans):
         tables = row_tables(graph, found, codes[rows])
@@ -71,13 +77,29 @@ def completions(
     return filled.T, too_wide
 
 
-def entropies(graph: FactorGraph, codes: Codes) -> tuple[Float[np.ndarray, " rows"], TooWide]:
+def entropies(
+    graph: FactorGraph, codes: Codes, budget: Budget = ANY_TOTAL
+) -> tuple[Float[np.ndarray, " rows"], TooWide]:
     """For each row, the joint entropy of its missing cells."""
-    plans, too_wide = plan_rows(graph, codes == MISSING)
+    plans, too_wide = plan_rows(graph, codes == MISSING, budget=budget)
     totals = np.zeros(len(codes))
     for found, rows in _chunks(graph, plans):
         totals[rows] += eliminate(row_tables(graph, found, codes[rows]), found, keep_cliques=True).entropy()
     return totals, too_wide
+
+
+def means(
+    graph: FactorGraph, codes: Codes, values: Sequence[Float[np.ndarray, " levels"]], budget: Budget
+) -> tuple[Float[np.ndarray, "rows variables"], TooWide]:
+    """For each missing cell, the mean of its variable's `values` given the row's observed cells."""
+    plans, too_wide = plan_rows(graph, codes == MISSING, budget=budget)
+    found_means = np.zeros(codes.shape)
+    for found, rows in _chunks(graph, plans):
+        beliefs = eliminate(row_tables(graph, found, codes[rows]), found, keep_cliques=True).beliefs()
+        for variable, belief in zip(found.order, beliefs, strict=True):
+            shares = np.exp(belief.values).sum(axis=tuple(range(1, len(belief.scope))))
+            found_means[rows, variable] = values[variable] @ shares
+    return found_means, too_wide
 
 
 def log_beliefs(graph: FactorGraph, whole: Plan, codes: Codes) -> list[Float[np.ndarray, "levels rows"]]:

@@ -1,6 +1,6 @@
 """Factors of every kind as one flat array of log-potentials, with the index tables that read it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -148,6 +148,24 @@ class FactorGraph:
         """The graph with only these tables, and no other factors."""
         variables, strides, firsts = self.variables[factors], self.strides[factors], self.starts[factors]
         return FactorGraph(self.sizes, variables, strides, firsts, self.values)
+
+    def with_likelihoods(self, likelihoods: Mapping[int, Float[np.ndarray, " levels"]]) -> FactorGraph:
+        """The graph given uncertain evidence, whose probability at each level of some variables is this."""
+        if not likelihoods:
+            return self
+        with np.errstate(divide="ignore"):
+            logs = np.log(np.concatenate(list(likelihoods.values()))).astype(self.values.dtype)
+        added = FactorGraph.of_scopes(self.sizes, [(variable,) for variable in likelihoods])
+        padding = [(0, 0), (0, self.variables.shape[1] - 1)]
+        return replace(
+            self,
+            variables=np.vstack(
+                [self.variables, np.pad(added.variables, padding, constant_values=len(self.sizes))]
+            ),
+            strides=np.vstack([self.strides, np.pad(added.strides, padding)]),
+            starts=np.append(self.starts, len(self.values) + added.starts),
+            values=np.append(self.values, logs),
+        )
 
     def reach(self, sources: int, within: int) -> int:
         """The variables that paths from `sources` arrive at without leaving `within`. All are bit sets."""

@@ -13,7 +13,7 @@ from jaxhllm.data.variables import MISSING
 from jaxhllm.inference import exact
 from jaxhllm.inference.approximate import Answer, Mixing
 from jaxhllm.inference.elimination import draw, log_sum
-from jaxhllm.inference.engine import SWEEPS, Engine, Method
+from jaxhllm.inference.engine import SWEEPS, Engine, Likelihoods, Method, Shares
 from jaxhllm.inference.exact import Codes
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import Plan, plan
@@ -26,11 +26,20 @@ _MOST_LISTED_STATES, _DRAWS_PER_SWEEP = 2**20, 50
 _NO_GAIN = 1e-9
 
 
-def engine_for(graph: FactorGraph, columns: int, method: Method, seed: int | None, sweeps: int) -> Engine:
+def engine_for(
+    graph: FactorGraph,
+    columns: int,
+    method: Method,
+    seed: int | None,
+    sweeps: int,
+    shares: Shares = None,
+    likelihoods: Likelihoods = None,
+) -> Engine:
     """The engine for a model in which the variables after the first `columns` are hidden."""
     if columns == len(graph.sizes):
-        return Engine(graph, method, seed, sweeps)
+        return Engine(graph, method, seed, sweeps, shares, likelihoods)
     only_tables = not (len(graph.support.starts) or graph.basis_terms)
+    graph = graph.with_likelihoods(likelihoods or {})
     if columns + 1 == len(graph.sizes) and method != "approximate" and only_tables:
         mixture = MixtureEngine(graph, columns, method, seed, sweeps)
         if mixture.is_narrower:
@@ -232,6 +241,10 @@ class MixtureEngine(HiddenEngine):
         for shares, part, fixed in parts:
             total = total + shares[:, None] * part.marginals(fixed, keep).values
         return Answer(total)
+
+    def means(self, codes: Codes, values: Sequence[Float[np.ndarray, " levels"]]) -> Answer:
+        shares = self.conditionals(codes, range(len(values))).values
+        return Answer(np.add.reduceat(shares * np.concatenate(values), self._first, axis=1))
 
     def draws(self, codes: Codes, copies: int = 1) -> Answer:
         weights, filled = (

@@ -21,6 +21,8 @@ MAX_CELLS = 2**26
 _FEW_STATES = 2**10
 # Python's overhead for eliminating one variable takes as long as the arithmetic on this many cells.
 _OVERHEAD_CELLS = 2**13
+# Sampling for a row takes longer than eliminating this many cells.
+_CHEAP_CELLS = 2**15
 
 
 class Plan(NamedTuple):
@@ -29,6 +31,16 @@ class Plan(NamedTuple):
     order: tuple[int, ...]
     kept: int
     cells: int
+
+
+class Budget(NamedTuple):
+    """The cells that one row's elimination may have, and those of all rows that are not cheap anyway."""
+
+    each: int = MAX_CELLS
+    total: float = np.inf
+
+
+ANY_TOTAL = Budget()
 
 
 class SharedPlan(NamedTuple):
@@ -64,7 +76,10 @@ def plan(
 
 
 def plan_rows(
-    graph: FactorGraph, missing: Bool[np.ndarray, "rows variables"], keep: Sequence[int] = ()
+    graph: FactorGraph,
+    missing: Bool[np.ndarray, "rows variables"],
+    keep: Sequence[int] = (),
+    budget: Budget = ANY_TOTAL,
 ) -> tuple[list[SharedPlan], Bool[np.ndarray, " rows"]]:
     """Eliminations that cover the missing cells, and the rows for which one would be too large.
 
@@ -83,7 +98,7 @@ def plan_rows(
     rows = np.sort(np.concatenate(list(rows_by_pattern.values())))
     union = as_bits(np.flatnonzero(missing.any(axis=0)).tolist()) | kept
     overhead = _OVERHEAD_CELLS * sum(pattern.bit_count() for pattern in rows_by_pattern) // len(rows)
-    if shared := plan(graph, graph.reach(kept, union) if keep else union, keep, min(overhead, MAX_CELLS)):
+    if shared := plan(graph, graph.reach(kept, union) if keep else union, keep, min(overhead, budget.each)):
         return [SharedPlan(shared, rows)], too_wide
 
     rows_by_component, plans = defaultdict(list), []
@@ -91,10 +106,14 @@ def plan_rows(
         for component in [graph.reach(kept, pattern)] if keep else _components(graph, pattern):
             rows_by_component[component] += rows
     for component, rows in rows_by_component.items():
-        if found := plan(graph, component, keep):
+        if found := plan(graph, component, keep, budget.each):
             plans.append(SharedPlan(found, np.array(rows)))
         else:
             too_wide[rows] = True
+    spent = 0
+    for found, rows in sorted(plans, key=lambda shared: shared.plan.cells):
+        spent += found.cells * len(rows)
+        too_wide[rows] |= spent > budget.total and found.cells > _CHEAP_CELLS
     plans = [SharedPlan(found, rows[~too_wide[rows]]) for found, rows in plans]
     return [shared for shared in plans if len(shared.rows)], too_wide
 

@@ -545,7 +545,9 @@ class Model(eqx.Module):
         return FactorGraph.of(jax.device_get(self.factors), self.nodes.sizes)
 
     def _engine(self, method: Method, seed: int | None, sweeps: int) -> Engine:
-        return engine_for(self._graph(), len(self.variables), method, seed, sweeps)
+        known = self.nodes.frequencies
+        shares = [known[name] for name in self.nodes.names] if len(known) == len(self.nodes) else None
+        return engine_for(self._graph(), len(self.variables), method, seed, sweeps, shares)
 
     def _brief_report(self) -> Report:
         """With the number of hidden variables in place of the scores of each size, which `latent.scores` lists."""

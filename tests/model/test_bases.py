@@ -73,3 +73,25 @@ def test_compiled_kernels_agree_with_full_tables(models, rows, x64):
     np.testing.assert_allclose(found, models[1].log_prob(rows[0]))
     factors = tuple(models[0].factors)
     np.testing.assert_allclose(kernels.energy(factors, codes) - kernels.log_partition(factors, SIZES), found)
+
+
+@pytest.mark.parametrize(
+    ("query", "tolerance"),
+    [
+        (lambda model, gappy, **how: model.predict_proba(gappy[:4], "c", **how), 0.03),
+        (lambda model, gappy, **how: model.marginal(["e", "b", "a"], {"b": 1, "c": 3}, **how), 0.02),
+        (lambda model, gappy, **how: model.entropy({"b": 0}, **how), 0.4),
+        (lambda model, gappy, **how: model.most_probable({"a": 1}, **how).astype(int), 0),
+        (lambda model, gappy, **how: model.sample(5000, seed=0, given={"d": 0}, **how).mean(), 0.15),
+    ],
+)
+def test_estimates_agree_with_exact_answers(models, rows, query, tolerance):
+    found, expected = query(models[0], rows[1], method="approximate"), query(models[1], rows[1])
+    np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+def test_estimated_log_probs_have_honest_errors(models, rows):
+    found = models[0].log_prob(rows[1], method="approximate")
+    errors = np.array(found.attrs["standard_error"])
+    assert (np.abs(found - models[1].log_prob(rows[1])) <= 4 * errors + 1e-9).all()
+    assert errors.mean() < 0.1

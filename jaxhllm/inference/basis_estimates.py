@@ -1,0 +1,264 @@
+"""Estimates for a graph with terms in a basis, from short chains that start in a `Population`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from math import prod
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhllm._util.arrays import starts
+from jaxhllm.data.variables import MISSING
+from jaxhllm.inference.annealing import effective_share
+from jaxhllm.inference.approximate import Answer, Mixing, frequencies, standard_error
+from jaxhllm.inference.elimination import log_sum, possible_draws
+from jaxhllm.inference.exact import Codes
+from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.inference.population import Population, powers
+from jaxhllm.inference.single_site import Conditional, PerLevel, SingleSiteChains, States, Update, masses_of
+
+# A few rows share the first number of chains, and each of many rows gets the second.
+_CHAINS, _FEWEST_CHAINS = 1024, 6
+# The same for the long chains of annealed importance sampling.
+_WEIGHTED_CHAINS, _FEWEST_WEIGHTED = 128, 16
+# At most this many cells are redrawn together, so that a batch stays in the processor's cache.
+_BATCH_CELLS, _MOST_BATCH_CHAINS = 2**16, 2**14
+# Each of more draws than this for one row continues an earlier one's chain, for a twentieth of the sweeps.
+_MOST_FRESH_DRAWS = 4096
+# A level's share counts as at least this, so that the base distribution misses none.
+_LEAST_SHARE = 1e-7
+# In a start that is impossible, a cell keeps its level unless that costs this many nats.
+_LOYALTY = 20.0
+
+Watcher = Callable[[SingleSiteChains, Update, PerLevel], None]
+
+
+class BasisEstimator:
+    """An `Estimator`. A quarter of `sweeps` goes to the population, and as many to each chain.
+
+    Args:
+        graph: The model, without the evidence in `likelihoods`.
+        shares: How often each level occurred in training, if that is known.
+        likelihoods: For some variables, the probability of the evidence at each level.
+    """
+
+    def __init__(
+        self,
+        graph: FactorGraph,
+        shares: Sequence[Float[np.ndarray, " levels"]] | None,
+        likelihoods: Mapping[int, Float[np.ndarray, " levels"]],
+        sweeps: int,
+        rng: np.random.Generator,
+    ) -> None:
+        assert graph.basis_terms is not None
+        single = replace(
+            graph, values=graph.values.astype(np.float32), basis_terms=graph.basis_terms.astype(np.float32)
+        )
+        self._prior, self._graph = single, single.with_likelihoods(likelihoods)
+        self._likelihoods, self._matched, self._rng = likelihoods, shares is not None, rng
+        shares = shares or [np.full(size, 1 / size) for size in graph.sizes]
+        self._base = [np.log(share + _LEAST_SHARE).astype(np.float32) for share in shares]
+        self._sweeps, self._short = sweeps, max(sweeps // 4, 5)
+        self._population = cache(self._anneal_population)
+
+    def log_weights(self, codes: Codes) -> Answer:
+        return self._weighted(codes, entropy=False)
+
+    def entropies(self, codes: Codes) -> Answer:
+        return self._weighted(codes, entropy=True)
+
+    def marginals(self, codes: Codes, keep: Sequence[int]) -> Answer:
+        shape = [self._graph.sizes[variable] for variable in keep]
+        (values, errors), checks = np.zeros((2, len(codes), prod(shape))), []
+        for rows, each in self._batches(codes, _CHAINS):
+            chains = self._start(codes[rows], np.full(len(rows), each))
+            smooth = len(keep) == 1 and shape[0] > 1 and chains.free[keep[0]].all()
+            values[rows], errors[rows], mixing = (
+                self._mean_conditional(chains, keep[0], each) if smooth else self._visits(chains, keep, each)
+            )
+            checks.append(mixing)
+        return Answer(values, errors, Mixing.worst(checks))
+
+    def means(self, codes: Codes, values: Sequence[Float[np.ndarray, " levels"]]) -> Answer:
+        means, checks = np.zeros(codes.shape), []
+        for rows, each in self._batches(codes, _CHAINS // 4):
+            means[rows], mixing = self._means(
+                self._start(codes[rows], np.full(len(rows), each)), values, each
+            )
+            checks.append(mixing)
+        return Answer(means, None, Mixing.worst(checks))
+
+    def draws(self, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> Answer:
+        filled, first, checks = np.repeat(codes, repeats, axis=0), starts(repeats), []
+        fresh = np.minimum(repeats, _MOST_FRESH_DRAWS)
+        members = int(np.clip(fresh.max(), _CHAINS // 2, _MOST_FRESH_DRAWS))
+        batches = np.cumsum(fresh * self._cost(codes)) // _BATCH_CELLS
+        for rows in np.split(np.arange(len(codes)), 1 + np.flatnonzero(np.diff(batches))):
+            chains = self._start(codes[rows], fresh[rows], members)
+            checks.append(self._run(chains))
+            row = np.repeat(rows, fresh[rows])
+            copy = np.concatenate([self._rng.permutation(count) for count in fresh[rows]])
+            while (wanted := copy < repeats[row]).any():
+                filled[(first[row] + copy)[wanted]] = chains.states.T[wanted]
+                if ((copy := copy + fresh[row]) < repeats[row]).any():
+                    for _ in range(max(self._sweeps // 20, 1)):
+                        _advance(chains)
+        return Answer(filled, None, Mixing.worst(checks))
+
+    def modes(self, codes: Codes) -> Answer:
+        filled = codes.copy()
+        for rows, each in self._batches(codes, _WEIGHTED_CHAINS):
+            chains = self._start(codes[rows], np.full(len(rows), each))
+            for power in [*np.geomspace(1, 10, self._short).tolist(), *np.geomspace(10, 1e6, 10).tolist()]:
+                _advance(chains, power=power)
+            best = self._graph.energy(chains.states.T).reshape(-1, each).argmax(axis=1)
+            filled[rows] = chains.states.T[each * np.arange(len(rows)) + best]
+        return Answer(filled, None, Mixing())
+
+    def _mean_conditional(
+        self, chains: SingleSiteChains, variable: int, each: int
+    ) -> tuple[np.ndarray, np.ndarray, Mixing]:
+        """One variable's conditional distribution averaged over the sweeps, which is smoother than its visits."""
+        sums = np.zeros((self._graph.sizes[variable], chains.states.shape[1]))
+
+        def watch(_: SingleSiteChains, update: Update, masses: PerLevel) -> None:
+            if update.variable == variable:
+                sums[...] += masses / masses.sum(axis=0)
+
+        mixing = self._run(chains, watch)
+        shares = (sums / sums.sum(axis=0)).T.reshape(-1, each, len(sums))
+        return shares.mean(axis=1), shares.std(axis=1, ddof=1) / np.sqrt(each), mixing
+
+    def _visits(
+        self, chains: SingleSiteChains, keep: Sequence[int], each: int
+    ) -> tuple[np.ndarray, np.ndarray, Mixing]:
+        shape, cells = [self._graph.sizes[variable] for variable in keep], []
+
+        def watch(chains: SingleSiteChains, update: Update, _: PerLevel) -> None:
+            if update.variable in keep or not cells:
+                cells.append(np.ravel_multi_index(tuple(chains.states[list(keep)]), shape))
+
+        mixing = self._run(chains, watch)
+        cells.append(np.ravel_multi_index(tuple(chains.states[list(keep)]), shape))
+        by_row = np.transpose(cells).reshape(-1, each, len(cells))
+        found = np.array([frequencies(row, np.full(each, 1 / each), prod(shape)) for row in by_row])
+        return found[:, 0], found[:, 1], mixing
+
+    def _means(
+        self, chains: SingleSiteChains, values: Sequence[np.ndarray], each: int
+    ) -> tuple[Float[np.ndarray, "rows variables"], Mixing]:
+        sums, counts = np.zeros(chains.states.shape), np.zeros((len(values), 1))
+
+        def watch(_: SingleSiteChains, update: Update, masses: PerLevel) -> None:
+            masses = masses.astype(float)
+            sums[update.variable, update.chains] += values[update.variable] @ masses / masses.sum(axis=0)
+            counts[update.variable] += 1
+
+        mixing = self._run(chains, watch)
+        means = np.where(counts > 0, sums / counts.clip(1), [[value[0]] for value in values])
+        return means.reshape(len(values), -1, each).mean(axis=2).T, mixing
+
+    def _run(self, chains: SingleSiteChains, watch: Watcher | None = None) -> Mixing:
+        """Let the chains settle, and then watch them. They have mixed if together they no longer drift."""
+        for _ in range(settling := self._short * 2 // 5):
+            _advance(chains)
+        before = chains.states.copy()
+        for _ in range(self._short - settling):
+            _advance(chains, watch)
+        moves, free = chains.states - before, chains.free.sum(axis=1).clip(1)
+        drift = (np.abs(moves.sum(axis=1)) - 4 * np.sqrt(np.sum(moves**2.0, axis=1))).clip(0) / free
+        return Mixing(float(np.sqrt(1 + np.max(drift**2 / (before.var(axis=1) + 1e-6)))))
+
+    def _weighted(self, codes: Codes, *, entropy: bool) -> Answer:
+        (values, errors), checks = np.zeros((2, len(codes))), []
+        for rows, each in self._batches(codes, _WEIGHTED_CHAINS, _FEWEST_WEIGHTED):
+            logs, energies = (part.reshape(-1, each) for part in self._anneal(codes[rows], each))
+            total = log_sum(logs.T)
+            shares = np.exp(logs - total[:, None])
+            values[rows], influences = total - np.log(each), shares - 1 / each
+            if entropy:
+                mean = np.sum(shares * energies, axis=1)
+                values[rows] -= mean
+                influences -= shares * (energies - mean[:, None])
+            errors[rows] = standard_error(influences)
+            checks.append(Mixing(effective_share=float(effective_share(shares).min())))
+        return Answer(values, errors, Mixing.worst(checks))
+
+    def _anneal(
+        self, codes: Codes, each: int
+    ) -> tuple[Float[np.ndarray, " chains"], Float[np.ndarray, " chains"]]:
+        """Annealed importance sampling: each chain's log-weight and last energy.
+
+        Where nothing is given, the main effects are adjusted on the way as the population's were.
+        """
+        steps, row = self._sweeps * (1 + (len(codes) == 1)), np.repeat(np.arange(len(codes)), each)
+        base, first = np.concatenate(self._base), starts(np.array(self._graph.sizes))
+        fields = np.outer(1 - powers(steps), base)
+        if (codes == MISSING).all() and not self._likelihoods:
+            fields += self._population(_CHAINS // 2).path(steps)
+        states, logs = possible_draws(
+            self._graph, codes, [part[:, None] for part in self._base], row, self._rng
+        )
+        chains = SingleSiteChains(self._conditionals, states, (codes == MISSING)[row].T, self._rng)
+        energy, last_power, last_field = self._graph.energy(states.T).astype(float), 0.0, base
+        for power, field in zip(powers(steps).tolist(), fields.astype(np.float32), strict=True):
+            logs += (power - last_power) * energy + (field - last_field)[chains.states + first[:, None]].sum(
+                axis=0, dtype=float
+            )
+            for update in chains.sweep():
+                variable, free, energies = update
+                old, places = chains.states[variable, free].copy(), np.arange(energies.shape[1])
+                own = field[first[variable] :][: len(energies), None]
+                chains.redraw(update, masses_of(power * energies + own))
+                energy[free] += energies[chains.states[variable, free], places] - energies[old, places]
+            last_power, last_field = power, field
+        return logs, energy
+
+    def _start(self, codes: Codes, copies: Int[np.ndarray, " rows"], members: int = 0) -> SingleSiteChains:
+        members = members or int(np.clip(copies.max(), _CHAINS // 2, _CHAINS))
+        states = self._population(members).near(codes, copies, self._likelihoods, self._rng)
+        rows = np.repeat(codes, copies, axis=0)
+        if len(self._graph.support.starts):
+            states = self._made_possible(states, rows)
+        return SingleSiteChains(self._conditionals, states, rows.T == MISSING, self._rng)
+
+    def _made_possible(self, states: States, rows: Codes) -> States:
+        base = [
+            logs[:, None] + _LOYALTY * (np.arange(len(logs))[:, None] == codes)
+            for logs, codes in zip(self._base, states, strict=True)
+        ]
+        return possible_draws(self._graph, rows, base, np.arange(len(rows)), self._rng)[0]
+
+    def _batches(
+        self, codes: Codes, chains: int, fewest: int = _FEWEST_CHAINS
+    ) -> Iterator[tuple[Int[np.ndarray, " rows"], int]]:
+        """Some rows at a time, and the number of chains for each row."""
+        each = max(chains // len(codes), fewest)
+        batches = np.cumsum(each * self._cost(codes)) // _BATCH_CELLS
+        for rows in np.split(np.arange(len(codes)), 1 + np.flatnonzero(np.diff(batches))):
+            yield rows, each
+
+    def _cost(self, codes: Codes) -> Int[np.ndarray, " rows"]:
+        return np.count_nonzero(codes == MISSING, axis=1).clip(_BATCH_CELLS // _MOST_BATCH_CHAINS)
+
+    def _anneal_population(self, members: int) -> Population:
+        conditionals = _conditionals_of(self._prior) if self._likelihoods else self._conditionals
+        return Population.of(conditionals, self._base, members, self._short, self._rng, matched=self._matched)
+
+    @cached_property
+    def _conditionals(self) -> list[Conditional]:
+        return _conditionals_of(self._graph)
+
+
+def _conditionals_of(graph: FactorGraph) -> list[Conditional]:
+    return [Conditional.of(graph, variable) for variable in range(len(graph.sizes))]
+
+
+def _advance(chains: SingleSiteChains, watch: Watcher | None = None, power: float = 1.0) -> None:
+    """One sweep, on the model's distribution raised to `power`."""
+    for update in chains.sweep():
+        masses = masses_of(update.energies if power == 1 else power * update.energies)
+        if watch:
+            watch(chains, update, masses)
+        chains.redraw(update, masses)
