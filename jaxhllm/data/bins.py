@@ -1,7 +1,7 @@
 """The ordered bins of a numeric column: which bin a value is in, and which values a bin stands for."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -85,11 +85,38 @@ class Bins:
 
     def shares(self, interval: pd.Interval) -> Float[np.ndarray, " bins"]:
         """How much of each bin lies inside the interval, if its values are spread evenly."""
-        ends = (interval.left, interval.right)
-        low, high = (end if end in (-np.inf, np.inf) else self.scale.numbers([end])[0] for end in ends)
-        return self._share_below(high, interval.closed_right) - self._share_below(
-            low, not interval.closed_left
-        )
+        start, end = self._span(interval)
+        return end - start
+
+    def within(self, interval: pd.Interval) -> Self:
+        """The bins, with those that the interval cuts narrowed to what lies inside it."""
+        start, end = self._span(interval)
+        cut, on_grid = (end > start) & (end - start < 1), self.steps > 0
+        first, last = (start * (self.steps + 1)).round(), (end * (self.steps + 1)).round() - 1
+        least, greatest, means = self.least.copy(), self.greatest.copy(), self.means.copy()
+        for ends, taken, place in ((least, first, start), (greatest, last, end)):
+            if ends.dtype.kind == "i":
+                ends[cut] = (self.least + taken.astype(np.int64) * (self._widths // self.steps.clip(min=1)))[
+                    cut
+                ]
+            else:
+                moved = (
+                    self.least + self._widths * np.where(on_grid, taken / self.steps.clip(min=1), place)
+                )[cut]
+                ends[cut] = moved if self.scale.decimals is None else moved.round(self.scale.decimals)
+        means[cut] = least[cut] / 2 + greatest[cut] / 2
+        steps = np.where(cut & on_grid, last - first, self.steps).astype(np.int64)
+        return replace(self, least=least, greatest=greatest, means=means, steps=steps)
+
+    def nearest(self, numbers: Float[np.ndarray, " values"]) -> pd.Index:
+        """Averages of numbers, rounded as the column's own values are: to whole numbers, decimals or days."""
+        if self.least.dtype.kind == "i":
+            spacings = np.append(self.least - self.least[0], self._widths // self.steps.clip(min=1))
+            step = max(np.gcd.reduce(spacings), 1) if self.scale.is_time else 1
+            numbers = self.least[0] + step * ((numbers - self.least[0]) / step).round().astype(np.int64)
+        elif self.scale.decimals is not None:
+            numbers = numbers.round(self.scale.decimals)
+        return self.scale.values(numbers.clip(self.least[0], self.greatest[-1]))
 
     def values(self, codes: Int[np.ndarray, " rows"], random: np.random.Generator | None = None) -> pd.Index:
         """For each code the value nearest its bin's mean, or with `random` a draw that has this mean."""
@@ -111,6 +138,14 @@ class Bins:
     @property
     def _widths(self) -> Real[np.ndarray, " bins"]:
         return np.subtract(self.greatest, self.least, np.zeros_like(self.least), where=~self.is_point)
+
+    def _span(self, interval: pd.Interval) -> tuple[Float[np.ndarray, " bins"], Float[np.ndarray, " bins"]]:
+        """The share of each bin that lies before the interval, and before its end."""
+        ends = (interval.left, interval.right)
+        low, high = (end if end in (-np.inf, np.inf) else self.scale.numbers([end])[0] for end in ends)
+        return self._share_below(low, not interval.closed_left), self._share_below(
+            high, interval.closed_right
+        )
 
     def _share_below(self, number: float, inclusive: bool) -> Float[np.ndarray, " bins"]:
         reached = (np.less_equal if inclusive else np.less)(self.least, number)

@@ -47,7 +47,7 @@ class Engine:
     ) -> None:
         check_choice("method", method, Method)
         check_count("sweeps", sweeps, _FEWEST_SWEEPS)
-        self._method, self._sweeps, self._rng = method, sweeps, np.random.default_rng(seed)
+        self._method, self._sweeps, self.rng = method, sweeps, np.random.default_rng(seed)
         self._prior, self._shares, self._likelihoods = graph, shares, likelihoods or {}
         self.graph = graph.with_likelihoods(self._likelihoods)
         self._budget = _BASIS_BUDGET if graph.basis_terms and method == "auto" else ANY_TOTAL
@@ -109,7 +109,7 @@ class Engine:
         """Independent completions of the rows, with `copies` of each row in turn."""
         codes, places = distinct_rows(codes, self.graph.sizes)
         repeats = np.bincount(places) * copies
-        values, unanswered = self._completions(codes, repeats, self._rng)
+        values, unanswered = self._completions(codes, repeats, self.rng)
         # The draws are grouped by distinct row, and each goes to the next copy of that row.
         places = np.argsort(np.argsort(np.repeat(places, copies), kind="stable"))
         return self._finish(
@@ -122,8 +122,8 @@ class Engine:
     @cached_property
     def _estimator(self) -> Estimator:
         if self.graph.basis_terms:
-            return BasisEstimator(self._prior, self._shares, self._likelihoods, self._sweeps, self._rng)
-        return TableEstimator(self.graph, self._sweeps, self._rng)
+            return BasisEstimator(self._prior, self._shares, self._likelihoods, self._sweeps, self.rng)
+        return TableEstimator(self.graph, self._sweeps, self.rng)
 
     def _completions(
         self, codes: Codes, repeats: Int[np.ndarray, " rows"], rng: np.random.Generator | None

@@ -251,7 +251,7 @@ class MixtureEngine(HiddenEngine):
             np.repeat(self._level_weights(codes), copies, axis=1),
             np.repeat(codes, copies, axis=0),
         )
-        filled[:, -1] = draw(weights, self._rng.random(len(filled)))
+        filled[:, -1] = draw(weights, self.rng.random(len(filled)))
         for level in np.unique(filled[:, -1]):
             rows = filled[:, -1] == level
             filled[rows] = self._components[level].draws(filled[rows]).values
@@ -291,7 +291,7 @@ class MixtureEngine(HiddenEngine):
         levels = cell % spans[factor] // np.maximum(strides, 1)[factor]
         for level in range(graph.sizes[-1]):
             matters = (graph.values != 0) & ((levels == level) | (strides == 0)[factor])
-            seed = int(self._rng.integers(2**63))
+            seed = int(self.rng.integers(2**63))
             parts.append(HiddenEngine(graph.select(np.unique(factor[matters])), self.columns, "exact", seed))
         return parts
 

@@ -18,7 +18,8 @@ from jaxhllm.io.archive import Archive, FilePath, require, write_archive
 from jaxhllm.io.codecs import decode, encode
 from jaxhllm.model import topology
 from jaxhllm.model.answers import filled_in, like_rows
-from jaxhllm.model.queries import Columns, Given, check_draws, positions
+from jaxhllm.model.evidence import Given
+from jaxhllm.model.queries import Columns, check_draws, positions
 from jaxhllm.model.report import Report
 from jaxhllm.model.topology import Topology
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from jaxhllm._util.messages import warn
 from jaxhllm.data.frames import TableLike, is_frame, series_like, with_columns
@@ -93,6 +94,25 @@ def filled_in(
     return _with_attrs(array, attrs)
 
 
+def with_values(column: pd.Series, places: Bool[np.ndarray, " rows"], values: pd.Series) -> pd.Series:
+    """A copy of the column with these values in these places. It keeps its dtype if that can hold them."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.cat.add_categories(
+            pd.Index(values.unique()).difference(column.cat.categories, sort=False)
+        )
+        values = values.astype(object)
+    elif column.dtype.kind == values.dtype.kind == "f":
+        values = values.astype(column.dtype)
+    try:
+        changed = column.copy()
+        changed.iloc[np.flatnonzero(places)] = values.array
+    except TypeError, ValueError, OverflowError:
+        changed = column.astype(object)
+        changed.iloc[np.flatnonzero(places)] = values.astype(object).array
+        return changed.infer_objects()
+    return changed
+
+
 def _with_attrs(result: Any, attrs: Mapping[Any, Any]) -> Any:
     if isinstance(result, np.ndarray) and attrs.get("approximate"):
         result = result.view(ApproximateArray)
@@ -104,8 +124,10 @@ def labels(variables: Variables, variable: int) -> pd.Index:
     """A variable's levels as an index."""
     name = variables.names[variable]
     # Only an index of float32 finds its 0.1 when it is asked for 0.1.
-    dtype: Any = np.float32 if str(variables.dtypes.get(name)) == "float32" else None
-    return pd.Index(variables.levels[variable], dtype, name=name, tupleize_cols=False)
+    levels = variables.levels[variable]
+    single = str(variables.dtypes.get(name)) == "float32" and not isinstance(levels[0], pd.Interval)
+    dtype: Any = np.float32 if single else None
+    return pd.Index(levels, dtype, name=name, tupleize_cols=False)
 
 
 def cells(variables: Variables, positions: Sequence[int]) -> pd.Index:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import equinox as eqx
-import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
@@ -16,18 +15,14 @@ from jaxhllm.data.frames import TableLike, as_frame
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.tensors import Factors, potentials, tallies
 from jaxhllm.factors.terms import closure, in_order
-from jaxhllm.inference.engine import SWEEPS, Engine, Method
-from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.hidden import engine_for
 from jaxhllm.io.archive import Archive
 from jaxhllm.model import queries
-from jaxhllm.model.answers import Estimate, like_rows
 from jaxhllm.model.display import as_html, as_text
+from jaxhllm.model.distribution import Distribution
 from jaxhllm.model.exchange import to_networkx, write_uai
 from jaxhllm.model.nodes import columns_of, hidden_of, with_hidden
-from jaxhllm.model.queries import Columns, Given
+from jaxhllm.model.queries import Columns
 from jaxhllm.model.report import Report
-from jaxhllm.model.scoring import pseudo_log_prob
 from jaxhllm.model.storage import read_parts, write_model
 from jaxhllm.model.strengths import strengths
 from jaxhllm.model.structure import FixedFactors, scopes, with_table
@@ -35,8 +30,8 @@ from jaxhllm.model.topology import Topology, topology_of
 from jaxhllm.model.traceable import HiddenTraceable, Traceable
 
 
-class Model(eqx.Module):
-    """A probability model of categorical variables: `log p(x)` is the sum of its factors, less a constant.
+class Model(Distribution):
+    """A probability model of a table's columns: `log p(x)` is the sum of its factors, less a constant.
 
     Learners such as `fit` make one. Its queries are exact wherever the evidence leaves it narrow enough.
     Otherwise they are estimated by Gibbs chains, and the answer's `attrs` say so, with a standard error and
@@ -50,11 +45,6 @@ class Model(eqx.Module):
     ([('party', 'vote')], ('Clinton', 'Dole'))
     """
 
-    variables: Variables = eqx.field(static=True)
-    """The columns."""
-    nodes: Variables = eqx.field(static=True)
-    """All that the factors refer to: the columns, and then any hidden variables."""
-    factors: tuple[Factors, ...]
     report: Report = eqx.field(static=True)
 
     def __init__(
@@ -110,274 +100,6 @@ class Model(eqx.Module):
         for batch in tallies(self.factors):
             return pd.Series(np.asarray(batch.weights[0]), name="log_potential").rename_axis("tally")
         return None
-
-    def log_prob(
-        self, rows: TableLike, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
-    ) -> Any:
-        """The log-probability of each row's observed cells, in nats.
-
-        Args:
-            rows: A table with the model's columns. Cells may be missing.
-            method, seed, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A number for each row: a Series of the rows' own library, or an array for an array.
-
-        >>> import jaxhllm as hllm
-        >>> table = hllm.datasets.anes96()[["party", "vote"]]
-        >>> model = hllm.graphs.chow_liu(table)
-        >>> model.log_prob(table[:2]).round(2).tolist()
-        [-1.18, -0.95]
-        """
-        return queries.log_prob(self._engine(method, seed, sweeps), self.nodes, rows)
-
-    def pseudo_log_prob(self, rows: TableLike) -> Any:
-        """For each row, the sum of `log p(column given all others)`. It is exact at any size.
-
-        Args:
-            rows: A table with the model's columns, and no missing cell.
-
-        Returns:
-            A number for each row, in the form of `log_prob`.
-
-        >>> import jaxhllm as hllm
-        >>> table = hllm.datasets.anes96()[["party", "vote"]]
-        >>> model = hllm.graphs.chow_liu(table)
-        >>> model.pseudo_log_prob(table).shape
-        (944,)
-        """
-        frame = as_frame(rows, self.nodes)
-        scores = pseudo_log_prob(self.factors, self.nodes, self.nodes.encode(frame))
-        return like_rows(pd.Series(scores, frame.index, name="pseudo_log_prob"), rows)
-
-    def marginal(
-        self,
-        columns: Columns,
-        given: Given = None,
-        *,
-        method: Method = "auto",
-        seed: int | None = 0,
-        sweeps: int = SWEEPS,
-    ) -> pd.Series:
-        """The joint distribution of one or more columns.
-
-        Args:
-            columns: A name or a list of names, of columns or hidden variables.
-            given: The levels to condition on, by column.
-            method, seed, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            Probabilities, indexed by the levels of `columns` in the order asked.
-
-        >>> import jaxhllm as hllm
-        >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
-        >>> votes = model.marginal("vote", given={"party": "Republican"})
-        >>> votes.idxmax(), votes.attrs
-        ('Dole', {'approximate': False})
-        """
-        return queries.marginal(self._engine(method, seed, sweeps), self.nodes, columns, given)
-
-    def sample(
-        self,
-        count: int,
-        *,
-        given: Given = None,
-        hidden: bool = False,
-        method: Method = "auto",
-        seed: int | None = None,
-        sweeps: int = SWEEPS,
-    ) -> pd.DataFrame:
-        """Draw rows.
-
-        Args:
-            count: How many, up to 10^8 rows and 10^9 cells.
-            given: The levels to condition on, by column.
-            hidden: Whether to return the hidden variables too.
-            seed: Makes the draws repeatable. Without it, each call draws afresh.
-            method, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A DataFrame whose columns have the dtypes that they were fitted with.
-
-        >>> import jaxhllm as hllm
-        >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
-        >>> model.sample(2, given={"vote": "Dole"})["vote"].tolist()
-        ['Dole', 'Dole']
-        """
-        return queries.sample(self._engine(method, seed, sweeps), self.nodes, count, given, hidden=hidden)
-
-    def most_probable(
-        self, given: Given = None, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
-    ) -> pd.Series:
-        """The joint mode. One column's own mode is `marginal(name).idxmax()`, and can differ.
-
-        Args:
-            given: The levels to condition on, by column.
-            method, seed, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A level for each column.
-
-        >>> import jaxhllm as hllm
-        >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
-        >>> model.most_probable().tolist()
-        ['Democrat', 'Clinton']
-        """
-        return queries.most_probable(self._engine(method, seed, sweeps), self.nodes, given)
-
-    def impute(
-        self,
-        rows: TableLike,
-        *,
-        draw: bool = False,
-        method: Method = "auto",
-        seed: int | None = None,
-        sweeps: int = SWEEPS,
-    ) -> Any:
-        """Fill missing cells, given the other cells of their row.
-
-        Args:
-            rows: A table with the model's columns. Cells may be missing.
-            draw: Whether to draw each row's gaps. By default they get their joint mode.
-            seed: Makes the draws repeatable. Without it, each call draws afresh; modes always repeat.
-            method, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A copy of `rows` with no gaps in the model's columns, of the same kind and dtypes.
-
-        >>> import jaxhllm as hllm
-        >>> table = hllm.datasets.anes96()[["party", "vote"]]
-        >>> model = hllm.graphs.chow_liu(table)
-        >>> model.impute(table[:2].assign(vote=None))["vote"].tolist()
-        ['Dole', 'Clinton']
-        """
-        seed = seed if draw else seed or 0
-        return queries.impute(self._engine(method, seed, sweeps), self.nodes, rows, draw=draw)
-
-    def predict_proba(
-        self,
-        rows: TableLike,
-        column: Hashable,
-        *,
-        method: Method = "auto",
-        seed: int | None = 0,
-        sweeps: int = SWEEPS,
-    ) -> pd.DataFrame:
-        """The distribution of one column given each row's other observed cells.
-
-        Args:
-            rows: A table with the other columns. Any values of `column` in it are ignored.
-            column: The name of a column or of a hidden variable.
-            method, seed, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A DataFrame with a row for each row, and a column for each level.
-
-        >>> import jaxhllm as hllm
-        >>> table = hllm.datasets.anes96()[["party", "vote"]]
-        >>> model = hllm.graphs.chow_liu(table)
-        >>> model.predict_proba(table, "vote").columns.tolist()
-        ['Clinton', 'Dole']
-        """
-        return queries.predict_proba(self._engine(method, seed, sweeps), self.nodes, rows, column)
-
-    def predict(
-        self,
-        rows: TableLike,
-        column: Hashable,
-        *,
-        method: Method = "auto",
-        seed: int | None = 0,
-        sweeps: int = SWEEPS,
-    ) -> Any:
-        """The most probable level of one column given each row's other observed cells. Ties go to the first.
-
-        Args:
-            rows, column, method, seed, sweeps: As in `predict_proba`.
-
-        Returns:
-            A level for each row, in the form of `log_prob`.
-
-        >>> import jaxhllm as hllm
-        >>> table = hllm.datasets.anes96()[["party", "vote"]]
-        >>> model = hllm.graphs.chow_liu(table)
-        >>> model.predict(table[:2], "vote").tolist()
-        ['Dole', 'Clinton']
-        """
-        return queries.predict(self._engine(method, seed, sweeps), self.nodes, rows, column)
-
-    def posterior(
-        self, rows: TableLike, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
-    ) -> pd.DataFrame:
-        """Each hidden variable's distribution given each row.
-
-        Args:
-            rows: A table with the model's columns. Cells may be missing.
-            method, seed, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A DataFrame with a column for each hidden (name, level), and so none if nothing is hidden.
-
-        >>> import jaxhllm as hllm
-        >>> table = hllm.datasets.anes96()[["party", "vote"]]
-        >>> model = hllm.graphs.chow_liu(table)
-        >>> model.posterior(table).shape
-        (944, 0)
-        """
-        return queries.posterior(self._engine(method, seed, sweeps), self.nodes, rows)
-
-    def entropy(
-        self, given: Given = None, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
-    ) -> Estimate:
-        """The joint entropy of the columns that are not given.
-
-        Args:
-            given: The levels to condition on, by column.
-            method, seed, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A float, in nats, that knows its standard error.
-
-        >>> import jaxhllm as hllm
-        >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
-        >>> model.entropy({"party": "Democrat"}) < model.entropy({"party": "Independent"})
-        True
-        """
-        return queries.entropy(self._engine(method, seed, sweeps), self.nodes, given)
-
-    def log_partition(
-        self, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS
-    ) -> Estimate:
-        """The log of the constant that makes the probabilities sum to one.
-
-        Args:
-            method, seed, sweeps: How to approximate, as the class describes.
-
-        Returns:
-            A float that knows its standard error.
-
-        >>> import jaxhllm as hllm
-        >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
-        >>> model.log_partition().standard_error
-        0.0
-        """
-        return queries.log_partition(self._engine(method, seed, sweeps), self.nodes)
-
-    def independent(self, a: Columns, b: Columns, given: Columns = ()) -> bool:
-        """Whether the given columns cut every path from `a` to `b`. Terms and impossible cells are links.
-
-        Args:
-            a, b, given: Each is a name or a list of names.
-
-        Returns:
-            True proves independence in the model. False means only that its structure does not imply it.
-
-        >>> import jaxhllm as hllm
-        >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
-        >>> model.independent("party", "vote")
-        False
-        """
-        return queries.independent(self._graph(), self.nodes, a, b, given)
 
     def effects(
         self,
@@ -540,14 +262,6 @@ class Model(eqx.Module):
         [['Republican', 'Dole']]
         """
         return self.variables.decode(np.atleast_2d(np.asarray(codes)))
-
-    def _graph(self) -> FactorGraph:
-        return FactorGraph.of(jax.device_get(self.factors), self.nodes.sizes)
-
-    def _engine(self, method: Method, seed: int | None, sweeps: int) -> Engine:
-        known = self.nodes.frequencies
-        shares = [known[name] for name in self.nodes.names] if len(known) == len(self.nodes) else None
-        return engine_for(self._graph(), len(self.variables), method, seed, sweeps, shares)
 
     def _brief_report(self) -> Report:
         """With the number of hidden variables in place of the scores of each size, which `latent.scores` lists."""
