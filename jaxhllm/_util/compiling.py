@@ -7,11 +7,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 
 # On a CPU a solver's program takes about 500 memory maps, and Linux ends a process that wants over 65,530.
 MOST_PROGRAMS = 24
-# Round lengths are multiples of 64, and at most a sixteenth above the true length.
-_SMALLEST_STEP, _STEPS_TO_DOUBLE = 64, 16
+# A long round length is at most a sixteenth above the true one.
+_STEPS_TO_DOUBLE = 16
 
 # How many programs each function holds.
 program_counts: Counter[Callable] = Counter()
@@ -55,11 +56,23 @@ def filter_jit[Result](function: Callable[..., Result]) -> Callable[..., Result]
     return call
 
 
-def round_length(length: int) -> int:
+def in_batches(kernel: Callable[..., Any], length: int, *arrays: np.ndarray) -> Any:
+    """Call a kernel on `length` rows of the arrays at a time, so that it is compiled once, and join the results.
+
+    >>> in_batches(lambda values: 2 * values, 2, np.arange(3)).tolist()
+    [0, 2, 4]
+    """
+    count = len(arrays[0])
+    parts = (np.minimum(np.arange(first, first + length), count - 1) for first in range(0, count, length))
+    results = [kernel(*(array[part] for array in arrays)) for part in parts]
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *results)
+
+
+def round_length(length: int, smallest_step: int = 64) -> int:
     """A slightly larger length that others nearby share, so that their arrays share a program.
 
     >>> [round_length(length) for length in (1, 700, 704, 10_000)]
     [64, 704, 704, 10240]
     """
-    step = max(_SMALLEST_STEP, 2 ** (length.bit_length() - 1) // _STEPS_TO_DOUBLE)
+    step = max(smallest_step, 2 ** (length.bit_length() - 1) // _STEPS_TO_DOUBLE)
     return step * -(-length // step)

@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm._util.arrays import starts
+from jaxhllm.graphs.pairs import PairTables
+from jaxhllm.graphs.spanning import parents_in
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.patterns import LOWEST
 from jaxhllm.solvers.em import EMOptions, Maximum, Points, maximise
@@ -36,6 +38,11 @@ class Network:
     def of_forest(cls, sizes: tuple[int, ...], parents: dict[int, int]) -> Self:
         """A table for each node, in the order of `parents`. A root has the parent -1."""
         return cls(sizes, [(node,) if parent < 0 else (parent, node) for node, parent in parents.items()])
+
+    @classmethod
+    def of_edges(cls, sizes: tuple[int, ...], edges: Int[np.ndarray, "edges 2"]) -> Self:
+        """A table for each node of an undirected forest, in the order of the nodes."""
+        return cls.of_forest(sizes, dict(enumerate(parents_in(edges, len(sizes)).tolist())))
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -68,6 +75,11 @@ class Network:
         """Each scope with its part of `cells`, which has an axis for each variable."""
         parts = np.split(cells, starts(self.lengths)[1:])
         return zip(self.scopes, map(np.reshape, parts, self.shapes, strict=True), strict=True)
+
+    def counts(self, pairs: PairTables) -> Cells:
+        """The count of each cell of a forest, from the tables of all pairs."""
+        tables = [pairs.margin(*scope) if len(scope) == 1 else pairs.table(*scope) for scope in self.scopes]
+        return np.concatenate(tables, axis=None)
 
     def totals(self, cells: Cells) -> Float[np.ndarray, "*starts distributions"]:
         return np.add.reduceat(cells, starts(self.widths), axis=-1)

@@ -17,10 +17,10 @@ from jaxhllm.data.survey import observations_of, read_survey
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.terms import Term
-from jaxhllm.graphs.matching import Method, affordable, far_miss, match
-from jaxhllm.graphs.pairs import design_effects, pair_tables
+from jaxhllm.graphs.entropy import Method, affordable, far_miss, match
+from jaxhllm.graphs.pairs import count_cells, design_effects, pair_tables
 from jaxhllm.graphs.spanning import best_edges
-from jaxhllm.graphs.targets import Target, count_cells
+from jaxhllm.graphs.targets import Target
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.working_set import initial_state, optimize_terms
@@ -107,14 +107,16 @@ class GraphData:
         codes, shares = np.asarray(completed.codes)[:, counts > 0], counts[counts > 0] / counts.sum()
         return Cases(codes, sizes, shares, self.observations, self._together(edges))
 
-    def completed(self, learn: Callable[[Cases], set[Term]]) -> Cases:
-        """The rows, with missing cells drawn from a model of the edges that `learn` finds (structural EM).
+    def learn[Result](
+        self, learner: Callable[[Cases], Result], edges_of: Callable[[Result], set[Term]]
+    ) -> tuple[Cases, Result]:
+        """Complete rows, and what the learner makes of them.
 
-        If any were missing, `learn` saw these very cases last, so it may remember its answer.
+        Missing cells are drawn from a model of the edges that it found last, until those settle (structural EM).
         """
         design, rows = self.design, self.design.data.rows
-        if not self._incomplete:
-            return self.cases(rows)
+        if not self.incomplete:
+            return (cases := self.cases(rows)), learner(cases)
         # Drawn cells confirm the model that drew them, so the first edges come from observed cells alone.
         tables = pair_tables(np.asarray(rows.codes).T, design.encoding.basis.sizes, np.asarray(rows.counts))
         forest = best_edges(tables, price=log(self.observations) / 2, inflation=self._inflation)
@@ -126,9 +128,9 @@ class GraphData:
             while True:
                 state = optimize_terms(state, edges, [_RIDGE / self.observations])
                 cases, rounds_left = self.cases(state.iterates[0].problem.rows, edges), rounds_left - 1
-                previous, edges = edges, learn(cases)
+                previous, edges = edges, edges_of(learned := learner(cases))
                 if edges == previous or not rounds_left:
-                    return cases
+                    return cases, learned
 
     def fitted(self, cases: Cases, edges: set[Term], learner: str, **details: float | str) -> Model:
         """The model with these edges, whose weights maximise the likelihood under a weak ridge or smoothing."""
@@ -183,7 +185,8 @@ class GraphData:
         return targets
 
     @cached_property
-    def _incomplete(self) -> bool:
+    def incomplete(self) -> bool:
+        """Whether a row that counts has a missing cell."""
         rows = self.design.data.rows
         return bool((np.asarray(rows.codes)[:, np.asarray(rows.counts) > 0] == MISSING).any())
 
@@ -201,7 +204,7 @@ class GraphData:
         """
         rows = self.design.data.rows
         together = np.full((len(rows.codes),) * 2, self.design.data.observations)
-        if self._incomplete:
+        if self.incomplete:
             observed, in_model = np.asarray(rows.codes) != MISSING, np.full(together.shape, edges is None)
             for a, b in edges or ():
                 in_model[a, b] = in_model[b, a] = True

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import log
 from typing import Any
 
@@ -15,10 +14,11 @@ from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import find_column
 from jaxhllm.factors.tensors import pack_tables
 from jaxhllm.factors.terms import Term
-from jaxhllm.graphs.batches import Indices
 from jaxhllm.graphs.edges import Cases, GraphData, Rule, checked, joined
 from jaxhllm.graphs.regressions import Features, Fits, Regressions
+from jaxhllm.graphs.stepwise import Indices
 from jaxhllm.losses.catalog import LossName
+from jaxhllm.losses.logistic import multinomial_loss
 from jaxhllm.model.model import Model
 from jaxhllm.solvers.host import NewtonStep, newton
 from jaxhllm.tuning.choose import Choice
@@ -34,7 +34,7 @@ _PATIENCE, _MARGIN_EDGES = 10, 4
 # This leaves an objective right to about six digits.
 _TOLERANCE = 5e-4
 # Newton's method for the intercepts stops at a step below the first, since the error is then about its square.
-# Steps are cut to the second, so that the exponentials cannot overflow.
+# Steps are cut to the second, so that no probability underflows and makes the Hessian singular.
 _SETTLED, _LONGEST_STEP = 1e-4, 10.0
 
 
@@ -100,10 +100,7 @@ def nodewise(
     gamma = check_number("gamma", gamma)
     lam = None if lam is None else check_number("lam", lam, positive=True)
     data = GraphData.read(table, counts, missing, loss=loss, seed=seed)
-    # Imputing missing cells ends with a fit to the final cases, which the cache saves from being repeated.
-    choose = lru_cache(maxsize=1)(lambda cases: _Chosen(cases, gamma, lam))
-    cases = data.completed(lambda cases: choose(cases).edges(rule))
-    chosen = choose(cases)
+    cases, chosen = data.learn(lambda cases: _Chosen(cases, gamma, lam), lambda chosen: chosen.edges(rule))
     details = {"rule": rule, **({"gamma": gamma} if lam is None else {"lam": lam})}
     if refit:
         return data.fitted(cases, chosen.edges(rule), "nodewise", **details)
@@ -154,7 +151,10 @@ def nodewise_path(
     """
     grid = Grid.of(lams, n_lams, lam_ratio, positive=True)
     data = GraphData.read(table, counts, missing, loss="pseudo", seed=seed)
-    cases = data.completed(lambda cases: _Chosen(cases, _GAMMA, None).edges("or"))
+    if data.incomplete:
+        cases, _ = data.learn(lambda cases: _Chosen(cases, _GAMMA, None).edges("or"), set)
+    else:
+        cases = data.cases(data.design.data.rows)
 
     names, in_table = data.design.encoding.variables.names, data.design.encoding.columns
     shape, batches = (grid.count, len(names)), Features(cases).batches()
@@ -295,25 +295,27 @@ def _main_effects(
             fields += table.take(cases.codes[other], axis=1)
         # At the optimum, each level's mean probability given the other columns equals its frequency.
         wanted = np.where(frequencies > 0, frequencies, unseen_share)
-        masses = np.exp(fields - fields.max(axis=0))
-        factors = np.exp(intercepts := _intercepts(masses, cases.shares, wanted / wanted.sum()))
-        mains.append(intercepts)
-        loss -= cases.shares @ np.log(
-            factors[codes] * masses[codes, np.arange(len(codes))] / (factors @ masses)
-        )
+        targets = np.arange(len(frequencies))[:, None] == codes
+        mains.append(_intercepts(fields, targets, cases.shares, wanted / wanted.sum()))
+        loss += cases.shares @ multinomial_loss(fields + mains[-1][:, None], targets)[0]
     return mains, float(loss)
 
 
 def _intercepts(
-    masses: Float[np.ndarray, "levels rows"], shares: np.ndarray, wanted: Float[np.ndarray, " levels"]
+    fields: Float[np.ndarray, "levels rows"],
+    targets: Bool[np.ndarray, "levels rows"],
+    shares: Float[np.ndarray, " rows"],
+    wanted: Float[np.ndarray, " levels"],
 ) -> Float[np.ndarray, " levels"]:
-    """What to add to the logits `log(masses)`, so that each level's mean probability is the one wanted."""
+    """What to add to the logits `fields`, so that each level's mean probability is the one wanted."""
+    surplus, probabilities = targets @ shares - wanted, np.empty(fields.shape)
 
     def objective(intercepts: np.ndarray) -> float:
-        return shares @ np.log(np.exp(intercepts) @ masses) - wanted @ intercepts
+        # Newton's method proposes from the point that it evaluated last, so the probabilities are kept.
+        losses, probabilities[:] = multinomial_loss(fields + intercepts[:, None], targets)
+        return shares @ losses + surplus @ intercepts
 
     def propose(intercepts: np.ndarray, _: float) -> NewtonStep:
-        probabilities = np.exp(intercepts)[:, None] * masses / (np.exp(intercepts) @ masses)
         fitted = probabilities @ shares
         # Adding one number to all intercepts changes nothing, so the last term gives that direction a curvature.
         hessian = np.diag(fitted) - (probabilities * shares) @ probabilities.T + np.outer(wanted, wanted)

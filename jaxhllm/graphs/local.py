@@ -9,8 +9,8 @@ import numpy as np
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term, closure
 from jaxhllm.graphs.edges import Cases, GraphData
+from jaxhllm.graphs.entropy import Method
 from jaxhllm.graphs.junction import JunctionTree
-from jaxhllm.graphs.matching import Method
 from jaxhllm.graphs.neighbours import greedy_edges
 from jaxhllm.graphs.pairs import pair_tables
 from jaxhllm.graphs.spanning import maximum_spanning_forest
@@ -81,8 +81,8 @@ def camel(
 def _from_rows(data: GraphData, terms: Terms, method: Method) -> Model:
     design, variables = data.design, data.design.encoding.variables
     if terms is None:
-        cases = data.completed(greedy_edges)
-        scopes = [design.encoding.in_table(clique) for clique in _small_cliques(cases, greedy_edges(cases))]
+        cases, edges = data.learn(greedy_edges, set)
+        scopes = [design.encoding.in_table(clique) for clique in _small_cliques(cases, edges)]
     else:
         scopes = [tuple(sorted(scope)) for scope in find_scopes(variables, terms)]
         edges = {
@@ -90,7 +90,7 @@ def _from_rows(data: GraphData, terms: Terms, method: Method) -> Model:
             for term in closure(design.encoding.find(variables.named(scope)) for scope in scopes)
             if len(term) == 2
         }
-        cases = data.completed(lambda _: edges)
+        cases, _ = data.learn(lambda _: edges, set)
     return data.matched(cases, scopes, method, "piecewise" if method == "piecewise" else "camel")
 
 

@@ -1,6 +1,6 @@
 """Each column's neighbours by forward-backward selection in its regression on the others."""
 
-from functools import lru_cache
+from functools import partial
 from math import log
 
 import numpy as np
@@ -9,10 +9,9 @@ from jaxtyping import Bool, Float
 from jaxhllm._util.checks import check_choice, check_number
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term
-from jaxhllm.graphs.batches import Indices
 from jaxhllm.graphs.edges import Cases, GraphData, Rule, joined
 from jaxhllm.graphs.regressions import Features, Regressions
-from jaxhllm.graphs.stepwise import Losses, Params, Stepwise, check_search
+from jaxhllm.graphs.stepwise import Indices, Losses, Params, Stepwise, check_search
 from jaxhllm.losses.catalog import LossName
 from jaxhllm.model.model import Model
 
@@ -57,14 +56,9 @@ def greedy(
     check_choice("rule", rule, Rule)
     check_search(backward, "max_degree", max_degree)
     threshold = None if threshold is None else check_number("threshold", threshold, positive=True)
-
-    @lru_cache(maxsize=1)
-    def learn(cases: Cases) -> set[Term]:
-        return greedy_edges(cases, rule=rule, threshold=threshold, backward=backward, max_degree=max_degree)
-
     data = GraphData.read(table, counts, missing, loss=loss, seed=seed)
-    cases = data.completed(learn)
-    return data.fitted(cases, learn(cases), "greedy", rule=rule, threshold=threshold or "extended BIC")
+    learner = partial(greedy_edges, rule=rule, threshold=threshold, backward=backward, max_degree=max_degree)
+    return data.fitted(*data.learn(learner, set), "greedy", rule=rule, threshold=threshold or "extended BIC")
 
 
 def greedy_edges(

@@ -1,9 +1,10 @@
-"""The two-way tables of all pairs of columns at once, and their mutual information."""
+"""Contingency tables: that of some columns, and those of all pairs at once with their mutual information."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
+from math import prod
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -41,6 +42,11 @@ class PairTables:
     def totals(self) -> Float[np.ndarray, "variables variables"]:
         """How many observations have both columns."""
         return self.block_sums(self.counts)
+
+    @cached_property
+    def seen_levels(self) -> Int[np.ndarray, " variables"]:
+        """For each column, how many of its levels have rows."""
+        return np.add.reduceat(np.diag(self.counts) > 0, self.first, dtype=int)
 
     def levels(self, variable: int) -> slice:
         return slice(self.first[variable], self.first[variable] + self.sizes[variable])
@@ -93,6 +99,14 @@ def pair_tables(
         kept = np.delete(np.arange(len(counts)), starts(extended)[gaps])
         counts = counts[np.ix_(kept, kept)]
     return PairTables(counts, lengths)
+
+
+def count_cells(
+    codes: Int[np.ndarray, "variables rows"], weights: np.ndarray, scope: Sequence[int], sizes: Sequence[int]
+) -> Float[np.ndarray, " cells"]:
+    """The flattened table of the columns in `scope`, none of which may have a missing cell."""
+    shape = [sizes[column] for column in scope]
+    return np.bincount(np.ravel_multi_index(tuple(codes[list(scope)]), shape), weights, prod(shape))
 
 
 def design_effects(dataset: Dataset) -> Float[np.ndarray, "variables variables"]:

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxhllm._util.arrays import chunks, pad, starts
+from jaxhllm._util.compiling import in_batches, round_length
 from jaxhllm.graphs import regression_kernels
-from jaxhllm.graphs.batches import Indices, in_batches
 from jaxhllm.graphs.edges import Cases
 from jaxhllm.graphs.pairs import x_log_x
 from jaxhllm.graphs.regression_kernels import ROW_BLOCK, Predictors, Responses
+from jaxhllm.graphs.stepwise import Indices
 
 # The features and their squares then take four gigabytes.
 MAX_FEATURE_CELLS = 2**29
@@ -41,7 +42,7 @@ class Features:
         self.contrasts = [whitened_contrasts(shares) for shares in cases.frequencies]
         self.owners = np.repeat(np.arange(len(cases.sizes)), cases.degrees)
         self.first = 1 + starts(cases.degrees)
-        rows, count = _padded_rows(len(cases.shares)), 1 + len(self.owners)
+        rows, count = round_length(len(cases.shares), ROW_BLOCK), 1 + len(self.owners)
         if rows * count > MAX_FEATURE_CELLS:
             raise ValueError(
                 f"{len(cases.shares):,} distinct rows of {count:,} features have {rows * count:,} cells, and the "
@@ -208,9 +209,3 @@ def whitened_contrasts(frequencies: Float[np.ndarray, " levels"]) -> Float[np.nd
     contrasts = np.zeros((len(shares), len(frequencies)))
     contrasts[:, order] = np.where(rank < row, -1.0, (rank == row) * (so_far[:-1] / shares)[:, None])
     return contrasts * np.sqrt(shares / (so_far[:-1] * so_far[1:]))[:, None]
-
-
-def _padded_rows(rows: int) -> int:
-    """Tables with about as many distinct rows, such as folds and resamples, share their compiled code."""
-    step = max(1 << max(rows.bit_length() - 5, 0), ROW_BLOCK)
-    return ceil(rows / step) * step

@@ -1,6 +1,5 @@
 """Edges by search for small vertex separators (Anandkumar, Tan, Huang and Willsky, 2012)."""
 
-from functools import lru_cache
 from math import comb
 from typing import Literal, Protocol
 
@@ -69,15 +68,13 @@ def separators(
     check_choice("test", test, TestName)
     check_separation(max_size, alpha, threshold, among)
 
-    @lru_cache(maxsize=1)
     def learn(cases: Cases) -> tuple[set[Term], str]:
         criterion = Criterion(test, alpha / cases.pairs, threshold, cases.together)
         tests = MomentTests.of(cases, criterion) if test == "covariance" else TableTests(cases, criterion)
         return inseparable(tests, max_size, among)
 
     data = GraphData.read(table, counts, missing, loss=loss, seed=seed)
-    cases = data.completed(lambda cases: learn(cases)[0])
-    edges, searched = learn(cases)
+    cases, (edges, searched) = data.learn(learn, lambda found: found[0])
     level = {"alpha": alpha} if threshold is None else {"threshold": threshold}
     return data.fitted(cases, edges, "separators", test=test, max_size=max_size, among=searched, **level)
 

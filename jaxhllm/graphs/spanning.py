@@ -55,20 +55,18 @@ def best_edges(tables: PairTables, *, price: float = 0.0, inflation: Any = 1.0) 
     `inflation` is the count that each pair needs for the evidence of one observation. It multiplies the prices.
     """
     information, most = tables.mutual_information(), tables.totals.max()
-    free = np.add.reduceat(np.diag(tables.counts) > 0, tables.first, dtype=int) - 1
+    free = tables.seen_levels - 1
     scarcity = np.round(most / np.maximum(tables.totals, 1e-12 * most) - 1, 9)
     charges = inflation * (price + scarcity * (price or log(max(most, 1)) / 2))
     gains = most * information - charges * np.outer(free, free)
     return maximum_spanning_forest(np.where(information > _NO_INFORMATION, gains, 0))
 
 
-def rooted(
-    edges: Int[np.ndarray, "edges 2"], nodes: int
-) -> tuple[Int[np.ndarray, " nodes"], Int[np.ndarray, " nodes"]]:
-    """The nodes with parents before children, and each node's parent. A tree's lowest node is its root: -1.
+def parents_in(edges: Int[np.ndarray, "edges 2"], nodes: int) -> Int[np.ndarray, " nodes"]:
+    """Each node's parent in a forest. A tree's lowest node is its root, and has the parent -1.
 
-    >>> [part.tolist() for part in rooted(np.array([[0, 2], [1, 2]]), 4)]
-    [[0, 3, 2, 1], [-1, 2, 0, -1]]
+    >>> parents_in(np.array([[0, 2], [1, 2]]), 4).tolist()
+    [-1, 2, 0, -1]
     """
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import breadth_first_order, connected_components
@@ -79,5 +77,5 @@ def rooted(
     roots = np.unique(connected_components(graph(edges, nodes), directed=False)[1], return_index=True)[1]
     # One more node, above all the roots, lets one search cover the forest.
     above = np.column_stack([np.full(len(roots), nodes), roots])
-    order, parents = breadth_first_order(graph(np.vstack([edges, above]), nodes + 1), nodes, directed=False)
-    return order[1:], np.where(parents == nodes, -1, parents)[:nodes]
+    _, parents = breadth_first_order(graph(np.vstack([edges, above]), nodes + 1), nodes, directed=False)
+    return np.where(parents == nodes, -1, parents)[:nodes]

@@ -10,14 +10,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm._util.checks import check_count, check_number
+from jaxhllm._util.compiling import in_batches
 from jaxhllm._util.messages import warn
-from jaxhllm.graphs.batches import Indices, in_batches
 from jaxhllm.model.report import ConvergenceWarning
 from jaxhllm.penalties.weighted_norm import L1Norm
 from jaxhllm.solvers.interface import Scalar, Vector
 from jaxhllm.solvers.loop import minimize
 from jaxhllm.solvers.quasi_newton import QuasiNewton
 
+# The problems that a call works on, by their numbers.
+type Indices = Int[np.ndarray, " batch"]
 type Params = Float[np.ndarray, "batch ..."]
 type Losses = Float[np.ndarray, " batch"]
 

@@ -20,6 +20,7 @@ from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, read_table,
 from jaxhllm.data.variables import Variables, listed, plain, sorted_labels
 from jaxhllm.factors.encoding import find_columns
 from jaxhllm.factors.terms import Term
+from jaxhllm.graphs.pairs import count_cells
 from jaxhllm.hierarchical.limits import MAX_CELLS
 from jaxhllm.model.answers import cells
 
@@ -84,11 +85,6 @@ def find_scopes(variables: Variables, terms: Iterable[Sequence[Hashable]] | int)
         scopes.append(scope)
         _check_cells(total := total + prod(variables.sizes[column] for column in scope))
     return scopes
-
-
-def count_cells(codes: np.ndarray, weights: np.ndarray, scope: Term, sizes: Sequence[int]) -> np.ndarray:
-    shape = [sizes[column] for column in scope]
-    return np.bincount(np.ravel_multi_index(tuple(codes[list(scope)]), shape), weights, prod(shape))
 
 
 def read_targets(

@@ -40,7 +40,7 @@ class Distances:
 
 def correlations(tables: PairTables) -> Float[np.ndarray, "variables variables rank"]:
     """The canonical correlations of every pair, largest first, as many as all varying columns can have."""
-    seen = _seen_levels(tables)
+    seen = tables.seen_levels
     found = np.zeros((len(seen), len(seen), int(min(seen[seen > 1], default=2)) - 1))
     for a, b in combinations_with_replacement(np.unique(tables.sizes[seen > 1]), 2):
         rows, columns = (np.flatnonzero((tables.sizes == size) & (seen > 1)) for size in (a, b))
@@ -53,13 +53,9 @@ def correlations(tables: PairTables) -> Float[np.ndarray, "variables variables r
     return found
 
 
-def _seen_levels(tables: PairTables) -> Int[np.ndarray, " variables"]:
-    return np.add.reduceat(np.diag(tables.counts) > 0, tables.first, dtype=int)
-
-
 def between_tables(tables: PairTables, values: Float[np.ndarray, "variables variables rank"]) -> Distances:
     """The distances for these canonical correlations, of which a pair has one fewer than hidden nodes have states."""
-    degrees = _seen_levels(tables) - 1
+    degrees = tables.seen_levels - 1
     # Take the smaller test statistic: the deviance is inflated by sparse cells, and Pearson's by rare levels.
     statistics = tables.totals * np.minimum(2 * tables.mutual_information(), _contingency(tables))
     return _distances(values, tables.totals, statistics, np.outer(degrees, degrees))

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxhllm.data.variables import MISSING
 from jaxhllm.graphs.bayesian import Cells, Network
 from jaxhllm.graphs.pairs import PairTables, pair_tables
-from jaxhllm.graphs.spanning import best_edges, rooted
+from jaxhllm.graphs.spanning import best_edges
 from jaxhllm.inference.elimination import log_sum
 from jaxhllm.inference.patterns import CompleteRows, PatternElimination
 from jaxhllm.latent.discrete import DiscreteRows
@@ -97,18 +97,12 @@ class _TreeMixture:
     @classmethod
     def of_tables(cls, rows: DiscreteRows, tables: Sequence[PairTables], totals: Cells) -> Self:
         """Each component's Chow-Liu tree, from its tables of all pairs and its number of observations."""
-        trees, counts = [], [totals]
-        for pairs in tables:
-            parents = rooted(best_edges(pairs), len(rows.sizes))[1].tolist()
-            trees.append(Network.of_forest(rows.sizes, dict(enumerate(parents))))
-            for scope in trees[-1].scopes:
-                counts.append(pairs.margin(*scope) if len(scope) == 1 else pairs.table(*scope))
+        trees = [Network.of_edges(rows.sizes, best_edges(pairs)) for pairs in tables]
+        counts = np.concatenate([totals, *map(Network.counts, trees, tables, strict=True)])
         scopes = [(len(rows.sizes),), *(scope for tree in trees for scope in tree.scopes)]
         network = Network((*rows.sizes, len(trees)), scopes)
         kind = PatternElimination if rows.values.min() == MISSING else CompleteRows
-        start = Maximum(
-            network.estimate(np.concatenate(counts, axis=None), rows.smoothing), -np.inf, 0, False
-        )
+        start = Maximum(network.estimate(counts, rows.smoothing), -np.inf, 0, False)
         return cls(rows, trees, [kind(tree.graph(), rows.values) for tree in trees], network, start)
 
     @classmethod

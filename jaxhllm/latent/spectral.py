@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm.data.variables import MISSING
-from jaxhllm.graphs.pairs import PairTables, pair_tables
+from jaxhllm.graphs.pairs import PairTables, count_cells, pair_tables
 from jaxhllm.latent.discrete import DiscreteRows
 from jaxhllm.latent.information import correlations
 from jaxhllm.model.topology import canonical_correlations
@@ -62,8 +62,8 @@ def _separated(rows: DiscreteRows, views: list[int]) -> list[Slices]:
             if size == 0 or prod(shape) * _FEWEST_PER_CELL <= rows.counts.sum():
                 codes = rows.values[:, [*separator, *views]]
                 complete = (codes != MISSING).all(axis=1)
-                cells = np.ravel_multi_index(tuple(codes[complete].T), shape)
-                found.append(np.bincount(cells, rows.counts[complete], prod(shape)).reshape(-1, *shape[-3:]))
+                table = count_cells(codes[complete].T, rows.counts[complete], range(len(shape)), shape)
+                found.append(table.reshape(-1, *shape[-3:]))
     return found
 
 

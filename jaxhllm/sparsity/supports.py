@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxhllm._util.checks import check_count
+from jaxhllm.inference.graph import as_bits, from_bits
 from jaxhllm.sparsity.groups import GroupsLike, as_groups, check_indices, members
 
 _MOST_PATTERNS = 100_000
@@ -47,7 +48,7 @@ def allowed_supports(
     """
     lists = members(as_groups(groups, size))
     everything = (1 << (size or max(map(max, lists)) + 1)) - 1
-    zeros = _unions([_bits(group) for group in lists], limit)
+    zeros = _unions([as_bits(group) for group in lists], limit)
     return _sorted_lists(everything ^ zero for zero in zeros)
 
 
@@ -67,7 +68,8 @@ def groups_for_supports(supports: Sequence[Iterable[int]], size: int) -> list[li
     check_count("size", size)
     everything = (1 << size) - 1
     wanted = [
-        _bits(check_indices(f"supports[{place}]", support, size)) for place, support in enumerate(supports)
+        as_bits(check_indices(f"supports[{place}]", support, size).tolist())
+        for place, support in enumerate(supports)
     ]
     # A set of zeros that is a union of smaller ones needs no group of its own.
     groups: list[int] = []
@@ -93,11 +95,5 @@ def _unions(sets: Sequence[int], limit: int) -> set[int]:
     return unions
 
 
-def _bits(indices: Iterable[int]) -> int:
-    """A set of indices as the bits of one integer."""
-    return sum(1 << index for index in set(map(int, indices)))
-
-
 def _sorted_lists(sets: Iterable[int]) -> list[list[int]]:
-    lists = [[index for index, digit in enumerate(f"{bits:b}"[::-1]) if digit == "1"] for bits in sets]
-    return sorted(lists, key=lambda indices: (len(indices), indices))
+    return sorted((list(from_bits(bits)) for bits in sets), key=lambda indices: (len(indices), indices))

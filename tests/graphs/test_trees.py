@@ -10,7 +10,7 @@ from sklearn.metrics import mutual_info_score
 
 import jaxhllm as hllm
 from jaxhllm.graphs.pairs import pair_tables
-from jaxhllm.graphs.spanning import maximum_spanning_forest, minimum_spanning_forest, rooted
+from jaxhllm.graphs.spanning import maximum_spanning_forest, minimum_spanning_forest, parents_in
 
 
 @pytest.mark.parametrize("sizes", [(2, 3, 1, 5), (40, 30, 2)])
@@ -36,9 +36,9 @@ def test_spanning_forests_match_networkx(seed):
     expected = nx.maximum_spanning_tree(nx.from_numpy_array(np.maximum(weights, 0)))
     edges = maximum_spanning_forest(weights)
     assert list(map(tuple, edges.tolist())) == sorted(expected.edges)
-    order, parents = rooted(edges, 9)
+    parents = parents_in(edges, 9)
     assert {(min(pair), max(pair)) for pair in enumerate(parents) if pair[1] >= 0} == set(expected.edges)
-    assert all(parents[node] in (-1, *order[:place]) for place, node in enumerate(order))
+    assert np.flatnonzero(parents < 0).tolist() == sorted(map(min, nx.connected_components(expected)))
 
 
 def test_ties_go_to_the_first_edge_whatever_the_rounding():
