@@ -163,10 +163,8 @@ class _Search:
     def report_fields(self) -> dict:
         penalised = [weight for feature, weight in self.weights.items() if len(feature) > 1]
         codes = np.vstack([np.asarray(self.rows.codes).T, np.full(len(self.sizes), MISSING)])
-        (*energies, log_partition), counts = (
-            self._engine().log_weights(codes).values,
-            np.asarray(self.rows.counts),
-        )
+        *energies, log_partition = self._engine().log_weights(codes).values
+        counts = np.asarray(self.rows.counts)
         loss = float(log_partition - np.average(energies, weights=counts))
         return {
             "details": (("score", self.score), ("features", len(penalised)), ("cells", self.junction.cells)),
@@ -229,18 +227,14 @@ class _Search:
         conditions = np.full((len(parents) + 1, len(self.sizes)), MISSING, np.int16)
         for row, parent in enumerate(parents):
             conditions[row, list(self.features.scope(parent))] = self.features.cell(parent)
-        observed, (parent_means, joint) = (
-            np.array(self.features.extended_means(parents)),
-            self._model_means(conditions),
-        )
+        observed = np.array(self.features.extended_means(parents))
+        parent_means, joint = self._model_means(conditions)
         # Only a candidate whose gradient exceeds the lasso would get a weight.
         violated = np.abs(observed - joint[:-1]) > self.lam + 2 * _TOLERANCE
         rows, levels = np.nonzero(violated & (conditions[:-1] == MISSING)[:, self.features.columns])
         observed, expected = observed[rows, levels], joint[rows, levels]
-        alone, reached = (
-            gains(observed, expected, self.lam),
-            np.clip(expected, observed - self.lam, observed + self.lam),
-        )
+        alone = gains(observed, expected, self.lam)
+        reached = np.clip(expected, observed - self.lam, observed + self.lam)
         gain = np.maximum(alone, joint_gains(reached, expected, parent_means[rows], joint[-1, levels]))
         passing = np.flatnonzero(gain > self._thresholds(parents)[rows, levels])
         scores = alone.round(9) if self.score == "gain" else np.abs(observed - expected).round(5)
@@ -258,9 +252,8 @@ class _Search:
         totals, marginals, _ = elimination.marginals(self.energies, scores, np.ones(len(scores)))
         totals = totals.reshape(conditions.shape).sum(axis=1)
         means = np.exp(totals - totals[-1])
-        return means, means[:, None] * marginals.reshape(allowed.shape)[
-            :, self.features.columns, self.features.codes
-        ]
+        given = marginals.reshape(allowed.shape)[:, self.features.columns, self.features.codes]
+        return means, means[:, None] * given
 
     def _admit(self, scope: Term) -> bool:
         """Add a scope to the junction tree, in a new order if need be, unless inference would cost too much."""

@@ -196,10 +196,8 @@ class _Problem:
         if method != "exact":
             # Each cell of a separator is one more feature: the difference of its two marginals, with a target of zero.
             self.separators, other_ends = clusters.separators()
-            features, padding = (
-                vstack([dual.features, self.separators - other_ends], "csr"),
-                (0, other_ends.shape[0]),
-            )
+            features = vstack([dual.features, self.separators - other_ends], "csr")
+            padding = (0, other_ends.shape[0])
             self.agreeing = Dual(
                 normalise, features, np.pad(dual.targets, padding), np.pad(dual.slacks, padding), offsets
             )
@@ -215,10 +213,8 @@ class _Problem:
             shares = self.separators @ found.marginals
             offsets = self.agreeing.offsets + self.separators.T @ np.log(np.maximum(shares, _TOLERANCE**2))
             found = replace(self.agreeing, offsets=offsets).solve(found.weights, _TOLERANCE)
-            change, steps = (
-                np.abs(self.separators @ found.marginals - shares).max(initial=0),
-                steps + found.steps,
-            )
+            change = np.abs(self.separators @ found.marginals - shares).max(initial=0)
+            steps += found.steps
             if change < _BETHE_SETTLED:
                 break
         return replace(found, error=max(found.error, float(change)), steps=steps)

@@ -83,6 +83,9 @@ class GaussianGraph:
 
         Returns:
             A Series with the log-density of each row.
+
+        >>> gaussian_separators(np.eye(2), observations=100).log_prob([[0.0, 0.0]]).round(3).tolist()
+        [-1.838]
         """
         frame = as_frame(rows)
         values = read_matrix(frame, "The table", columns=self.mean.index.tolist())

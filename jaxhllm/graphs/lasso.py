@@ -62,6 +62,9 @@ class NodewisePath:
 
         Returns:
             Their names.
+
+        >>> nodewise_path([[a, a, b] for a in (0, 1) for b in (0, 1)] * 20, lams=[0.4]).neighbours(1, step=0)
+        [0]
         """
         names = self.lams.columns
         return list(names[self.norms[step, names.get_loc(find_column(column, names))] > 0])
@@ -162,11 +165,9 @@ def nodewise_path(
     for batch in batches:
         largest[in_table[batch.columns]] = _largest_lams(batch) if lams is None else 0
     used = np.broadcast_to(grid.lams(lambda: largest).reshape(grid.count, -1), shape)
-    (losses, penalties), converged, norms = (
-        np.zeros((2, *shape)),
-        np.ones(shape, bool),
-        np.zeros((*shape, len(names))),
-    )
+    losses, penalties = np.zeros((2, *shape))
+    converged = np.ones(shape, bool)
+    norms = np.zeros((*shape, len(names)))
     # Warm starts need falling lams, but the result keeps the user's order.
     order = np.argsort(-used.max(axis=1), kind="stable")
     for batch in batches:

@@ -55,10 +55,8 @@ def dependence_by_order(
         tolerance=_TOLERANCE,
     )
     check_all_terms(design)
-    columns, shares = (
-        len(design.encoding.columns),
-        np.asarray(design.data.rows.counts) / design.data.observations,
-    )
+    columns = len(design.encoding.columns)
+    shares = np.asarray(design.data.rows.counts) / design.data.observations
     entropies: dict[int | str, float] = {1: -float(x_log_x(design.data.frequencies).sum())}
     for order in range(2, min(max_order, columns - 1) + 1):
         report = fit_unpenalised(design, all_terms(columns, order)).report

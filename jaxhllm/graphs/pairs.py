@@ -150,15 +150,18 @@ def _by_products(
         indicators = np.ones((len(products), len(chunk)), dtype)
         np.equal(codes[variable, rows], level[:, None], out=indicators[1:], casting="unsafe")
         products += (indicators if (chunk == 1).all() else indicators * chunk.astype(dtype)) @ indicators.T
-    for _ in range(2):
-        full = np.zeros((len(later), products.shape[1]))
-        full[later] = products[1:]
-        full[~later] = products[0] - np.add.reduceat(full, starts(sizes), axis=0)
-        products = full.T
+
+    def with_first_levels(sums: np.ndarray) -> np.ndarray:
+        full = np.zeros((len(later), sums.shape[1]))
+        full[later] = sums[1:]
+        full[~later] = sums[0] - np.add.reduceat(full, starts(sizes), axis=0)
+        return full
+
+    counts = with_first_levels(with_first_levels(products).T)
     if not whole:
         # Subtraction leaves rounding error in cells that no row is in.
-        products[products < 1e-14 * weights.sum()] = 0.0
-    return products.T
+        counts[counts < 1e-14 * weights.sum()] = 0.0
+    return counts
 
 
 def _by_counting(

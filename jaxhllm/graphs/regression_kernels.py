@@ -155,10 +155,8 @@ def _rows(
     """Each row's loss, and its share of the first and second derivatives in the logits."""
     shares = jnp.asarray(predictors.shares)[None]
     if len(weights) == 1:
-        log_odds, targets = (
-            dot(2**0.5 * weights, predictors.features),
-            response.codes[None].astype(weights.dtype),
-        )
+        log_odds = dot(2**0.5 * weights, predictors.features)
+        targets = response.codes[None].astype(weights.dtype)
         slopes, curvatures = 2**0.5 * logistic_slope(log_odds, targets), 2 * logistic_curvature(log_odds)
         return logistic_loss(log_odds, targets)[0], shares * slopes, shares * curvatures
     logits = jnp.where(response.present[:, None], dot(weights, predictors.features), -jnp.inf)

@@ -209,11 +209,9 @@ def _em_step(
     children, parents = forest.children, forest.parents[forest.children]
     z, shifts, log_scales = np.split(point, [len(children), (len(point) + len(children)) // 2])
     columns, total = slice(len(shifts)), 0.0
-    sums, squares, products = (
-        np.zeros(len(forest.parents)),
-        np.zeros(len(forest.parents)),
-        np.zeros(len(children)),
-    )
+    sums = np.zeros(len(forest.parents))
+    squares = np.zeros(len(forest.parents))
+    products = np.zeros(len(children))
     for values, known, counts in batches:
         values = values.copy()
         values[columns] = (values[columns] - shifts[:, None]) * (

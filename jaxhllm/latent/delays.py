@@ -208,13 +208,7 @@ class _Merger:
             self._route()
             if not self.noisy or not (edges := self.graph.edges):
                 return
-            explained = np.triu(np.isfinite(self.measured) & (self._residuals(self.paths) < 2 * _MISFIT), 1)
-            design = self._incidence(explained) / self.errors[explained][:, None]
-            lengths = np.array([length for *_, length in edges])
-            covariance = np.linalg.pinv(design.T @ design, hermitian=True)
-            gaps = (self.measured / self.errors)[explained] - design @ lengths
-            lengths = np.maximum(lengths + covariance @ (design.T @ gaps), 0)
-            scores = lengths / np.sqrt(np.maximum(np.diag(covariance), self.rounding**2))
+            lengths, scores = self._least_squares(np.array([length for *_, length in edges]))
             scores[[b < self.count for _, b, _ in edges]] = np.inf
             if noise := scores.min() < _SHORTEST:
                 lengths[scores.argmin()] = 0
@@ -222,6 +216,15 @@ class _Merger:
                 self.graph.set_length(a, b, length)
             if not noise:
                 return self._route()
+
+    def _least_squares(self, lengths: Float[np.ndarray, " links"]) -> tuple[np.ndarray, np.ndarray]:
+        """The best lengths for the paths that are nearly explained, and each over its standard error."""
+        explained = np.triu(np.isfinite(self.measured) & (self._residuals(self.paths) < 2 * _MISFIT), 1)
+        design = self._incidence(explained) / self.errors[explained][:, None]
+        covariance = np.linalg.pinv(design.T @ design, hermitian=True)
+        gaps = (self.measured / self.errors)[explained] - design @ lengths
+        best = np.maximum(lengths + covariance @ (design.T @ gaps), 0)
+        return best, best / np.sqrt(np.maximum(np.diag(covariance), self.rounding**2))
 
     def _incidence(
         self, chosen: Bool[np.ndarray, "participants participants"]

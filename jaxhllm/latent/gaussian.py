@@ -86,6 +86,11 @@ class GaussianTree:
 
         Returns:
             A number for each row: a Series for a DataFrame, and otherwise an array.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> model.log_prob([[0.0, 0.0], [0.0, None]]).round(2).tolist()
+        [-2.24, -1.38]
         """
         frame = as_frame(rows)
         values, varying = self._read(frame), self.scales > 0
@@ -103,6 +108,11 @@ class GaussianTree:
 
         Returns:
             Their `mean` and `covariance`.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> model.marginal(1, given={0: 1.0}).mean.round(2).tolist()
+        [0.8]
         """
         keep, (conditioned,) = positions(self._nodes, columns), self._conditioned(self._evidence(given))
         means = self._in_units(self._forest.moments(conditioned)[0])[0, keep]
@@ -124,6 +134,11 @@ class GaussianTree:
 
         Returns:
             A DataFrame with `count` rows.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> model.sample(2, given={0: 1.0}, seed=0)[0].tolist()
+        [1.0, 1.0]
         """
         check_draws(count, len(self._nodes))
         evidence = self._evidence(given)
@@ -140,6 +155,12 @@ class GaussianTree:
 
         Returns:
             A DataFrame with the columns `(name, "mean")` and `(name, "sd")` for each hidden node.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> rng = np.random.default_rng(0)
+        >>> model = gaussian_tree(rng.normal(size=(500, 1)) + rng.normal(size=(500, 4)))
+        >>> model.posterior([[None] * 4]).round(2)["h1", "sd"].tolist()
+        [1.0]
         """
         frame, parts = as_frame(rows), []
         for given in self._conditioned(self._read(frame)):
@@ -159,6 +180,11 @@ class GaussianTree:
 
         Returns:
             A copy of `rows` with no missing cell.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> model.impute(pd.DataFrame([[1.0, np.nan]])).round(2).to_numpy().tolist()
+        [[1.0, 0.8]]
         """
         frame, complete = as_frame(rows), {}
         values = self._read(frame)
@@ -178,6 +204,11 @@ class GaussianTree:
 
         Returns:
             A number for each row: a Series for a DataFrame, and otherwise an array.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> model.predict([[1.0, 0.0]], 1).round(2).tolist()
+        [0.8]
         """
         target, frame = self._nodes.position(column), as_frame(rows).copy(deep=False)
         frame[self._nodes.names[target]] = np.nan
@@ -186,22 +217,48 @@ class GaussianTree:
         )
 
     def topology(self) -> Topology:
-        """The tree, with the information distance `-log |correlation|` as each edge's length."""
+        """The tree, with the information distance `-log |correlation|` as each edge's length.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> round(model.topology().edges[0, 1], 2)
+        0.22
+        """
         return self.shape
 
     def to_newick(self) -> str:
-        """The tree as Newick text, with information distances as its lengths."""
+        """The tree as Newick text, with information distances as its lengths.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> rng = np.random.default_rng(0)
+        >>> model = gaussian_tree(rng.normal(size=(500, 1)) + rng.normal(size=(500, 4)))
+        >>> model.to_newick().endswith(")h1;")
+        True
+        """
         return self.shape.to_newick()
 
     def to_networkx(self) -> Any:
-        """A `networkx.Graph`. Nodes have a `kind`, "column" or "hidden", and edges a `length` and a `correlation`."""
+        """A `networkx.Graph`. Nodes have a `kind`, "column" or "hidden", and edges a `length` and a `correlation`.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> round(model.to_networkx().edges[0, 1]["correlation"], 2)
+        0.8
+        """
         graph = self.shape.to_networkx()
         for ends, correlation in zip(self.terms, self.correlations.tolist(), strict=True):
             graph.edges[ends]["correlation"] = correlation
         return graph
 
     def save(self, file: FilePath) -> None:
-        """Write the model to the path `file`, which `load` opens. An existing file survives a failed write."""
+        """Write the model to the path `file`, which `load` opens. An existing file survives a failed write.
+
+        >>> from jaxhllm.latent import gaussian_tree
+        >>> model = gaussian_tree([[-2.0, -1.0], [-1.0, -2.0], [1.0, 2.0], [2.0, 1.0]] * 25)
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(f"{folder}/tree.hllm")
+        """
         sections, arrays = self.shape.parts()
         arrays |= {name: getattr(self, name) for name in _ARRAYS}
         write_archive(file, "GaussianTree", sections | {"report": encode(self.report, Report)}, arrays)

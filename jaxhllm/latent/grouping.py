@@ -116,9 +116,8 @@ def _contraction_limits(skeleton: Skeleton, distances: Distances, shortest: floa
     limits = {}
     for node in hidden:
         # The nearest observed nodes in three directions locate it, and the furthest of them adds the most noise.
-        distance = sorted(length + nearest[other] for other, length in skeleton.neighbours[node].items())[:3][
-            -1
-        ]
+        through = sorted(length + nearest[other] for other, length in skeleton.neighbours[node].items())
+        distance = max(through[:3])
         error = 2 * sinh(min(2 * distance, 30)) / sqrt(distances.observations)
         limits[node] = min(_LONG_ENOUGH, _ERRORS * error + _ROUNDING)
     return limits

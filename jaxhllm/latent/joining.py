@@ -67,31 +67,50 @@ def recursive_grouping(matrix: Square, observations: float | None, loadings: Vec
     measured = np.exp(-matrix / unit) * np.outer(loadings, loadings)
     nodes, new, edges = list(range(len(matrix))), len(matrix), []
     while len(nodes) > 2:
-        np.fill_diagonal(measured, 0)
-        pairs = _test_siblings(measured, observations)
-        families = _families(pairs, (measured**2).sum(axis=1) + 1e-300)
-        mixing, parents = np.zeros((len(families), len(nodes))), []
-        for row, family in enumerate(families):
+        families, measured, loadings = _group_siblings(measured, loadings, observations)
+        parents = []
+        for family, lengths in families:
             if len(family) == 1:
-                mixing[row, family] = 1
-                parents.append((nodes[family[0]], loadings[family[0]]))
-                continue
-            on_parent = _loadings_on_parent(pairs, measured, family)
-            lengths = np.maximum(np.log(loadings[family] / on_parent), 0) * unit
-            edges += [
-                (nodes[child], new, float(length)) for child, length in zip(family, lengths, strict=True)
-            ]
-            # The parent is measured by the weighted sum of its children that has the least noise.
-            weights = on_parent / (1 - np.minimum(on_parent, _HIGHEST_LOADING) ** 2)
-            loading = np.sqrt(weights @ on_parent / (1 + weights @ on_parent))
-            mixing[row, family] = weights * loading / (weights @ on_parent)
-            parents.append((new, loading))
-            new += 1
-        nodes, loadings = [node for node, _ in parents], np.array([loading for _, loading in parents])
-        measured = mixing @ measured @ mixing.T
+                parents.append(nodes[family[0]])
+            else:
+                edges += [
+                    (nodes[child], new, unit * length) for child, length in zip(family, lengths, strict=True)
+                ]
+                parents.append(new)
+                new += 1
+        nodes = parents
     if len(nodes) == 2:
         edges.append((nodes[0], nodes[1], max(float(np.log(loadings.prod() / measured[0, 1])), 0.0) * unit))
     return edges
+
+
+def _group_siblings(
+    measured: Square, loadings: Vector, observations: float
+) -> tuple[list[tuple[list[int], list[float]]], Square, Vector]:
+    """One round: each family with its members' distances to their parent, and the parents' correlations and loadings.
+
+    A node with no sibling is its own parent.
+    """
+    np.fill_diagonal(measured, 0)
+    pairs = _test_siblings(measured, observations)
+    families = _families(pairs, (measured**2).sum(axis=1) + 1e-300)
+    mixing, of_parents, found = np.zeros((len(families), len(measured))), np.zeros(len(families)), []
+    for row, family in enumerate(families):
+        if len(family) == 1:
+            on_parent, mixing[row, family], of_parents[row] = loadings[family], 1, loadings[family[0]]
+        else:
+            on_parent = _loadings_on_parent(pairs, measured, family)
+            mixing[row, family], of_parents[row] = _best_measurement(on_parent)
+        found.append((family.tolist(), np.maximum(np.log(loadings[family] / on_parent), 0).tolist()))
+    return found, mixing @ measured @ mixing.T, of_parents
+
+
+def _best_measurement(loadings: Vector) -> tuple[Vector, float]:
+    """The weighted sum of some children that measures their parent with the least noise, and its loading."""
+    weights = loadings / (1 - np.minimum(loadings, _HIGHEST_LOADING) ** 2)
+    signal = weights @ loadings
+    loading = float(np.sqrt(signal / (1 + signal)))
+    return weights * loading / signal, loading
 
 
 class _SiblingTests(NamedTuple):

@@ -7,7 +7,7 @@ from jaxhllm.latent.skeleton import Skeleton, path_lengths
 
 # A Gauss-Newton step costs the cube of the number of edges, so larger forests are not refined.
 _NEWTON_STEPS, _MOST_EDGES = 3, 5000
-# No column is taken to have less noise variance than this, or neighbours duplicates would outweigh all others.
+# No column is taken to have less noise variance than this, or duplicated columns would outweigh all others.
 _LEAST_NOISE = 0.1
 # Interchanges on noisy distances can cycle, so their rounds are limited.
 _MOST_ROUNDS = 8

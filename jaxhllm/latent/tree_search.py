@@ -81,9 +81,8 @@ class TreeSearch:
             grown = rows.with_states(size).fit(topology, self.options)
             return min(chow_liu, grown, key=lambda fit: fit.score.loss(select))
 
-        return choose_size(grow, sizes or sorted({2, choice.best}), select), details | {
-            "grown_from": "chow_liu"
-        }
+        details["grown_from"] = "chow_liu"
+        return choose_size(grow, sizes or sorted({2, choice.best}), select), details
 
     def _fit_states(
         self, rows: DiscreteRows, names: Sequence[Hashable], sizes: list[int] | None, select: Select

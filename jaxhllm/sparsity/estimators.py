@@ -141,6 +141,9 @@ class StructuredLasso(RegressorMixin, _Grouped):
 
         Returns:
             This estimator.
+
+        >>> StructuredLasso(lam=1.0).fit([[1.0], [-1.0]], [3.0, -3.0]).coef_.round(6).tolist()
+        [2.0]
         """
         X = self._training_features(X)
         return self._fit(X, self._target(y, X.shape[0]), sample_weight)
@@ -153,6 +156,9 @@ class StructuredLasso(RegressorMixin, _Grouped):
 
         Returns:
             `X @ coef_ + intercept_`.
+
+        >>> StructuredLasso(lam=1.0).fit([[1.0], [-1.0]], [3.0, -3.0]).predict([[2.0]]).round(6).tolist()
+        [4.0]
         """
         return self._features(X) @ self.coef_ + self.intercept_
 
@@ -197,6 +203,9 @@ class _Logistic(ClassifierMixin, _Linear):
 
         Returns:
             This estimator.
+
+        >>> L1Logistic(lam=0.25).fit([[-1.0], [1.0]], ["no", "yes"]).coef_.round(3).tolist()
+        [1.099]
         """
         X = self._training_features(X)
         self.classes_, codes = self._classes(y, X.shape[0])
@@ -215,6 +224,10 @@ class _Logistic(ClassifierMixin, _Linear):
 
         Returns:
             For each row, those of `classes_[1]`.
+
+        >>> model = L1Logistic(lam=0.25).fit([[-1.0], [1.0]], ["no", "yes"])
+        >>> model.decision_function([[2.0]]).round(3).tolist()
+        [2.197]
         """
         return self._features(X) @ self.coef_ + self.intercept_
 
@@ -226,6 +239,10 @@ class _Logistic(ClassifierMixin, _Linear):
 
         Returns:
             A column for each of `classes_`.
+
+        >>> model = L1Logistic(lam=0.25).fit([[-1.0], [1.0]], ["no", "yes"])
+        >>> model.predict_log_proba([[1000.0]])[0, 0].round().item()
+        -1099.0
         """
         return -logistic_loss(self.decision_function(X)[:, None], np.array([0, 1]))
 
@@ -237,6 +254,10 @@ class _Logistic(ClassifierMixin, _Linear):
 
         Returns:
             A column for each of `classes_`.
+
+        >>> model = L1Logistic(lam=0.25).fit([[-1.0], [1.0]], ["no", "yes"])
+        >>> model.predict_proba([[1.0]]).round(3).tolist()
+        [[0.25, 0.75]]
         """
         return np.exp(self.predict_log_proba(X))
 
@@ -248,6 +269,10 @@ class _Logistic(ClassifierMixin, _Linear):
 
         Returns:
             The more probable class of each row.
+
+        >>> model = L1Logistic(lam=0.25).fit([[-1.0], [1.0]], ["no", "yes"])
+        >>> model.predict([[-3.0], [0.5]]).tolist()
+        ['no', 'yes']
         """
         positive = self.decision_function(X) > 0
         return self.classes_[positive.astype(int)]

@@ -65,7 +65,11 @@ class _LinearLoss(eqx.Module):
         return self.X.shape[1] + self.intercept
 
     def predictions(self, params: Float[Array, " size"]) -> Float[Array, " rows"]:
-        """`X @ w + b` at these params."""
+        """`X @ w + b` at these params.
+
+        >>> SquaredLoss([[1.0], [2.0]], [1.0, 4.0], intercept=True).predictions(jnp.array([2.0, 1.0])).tolist()
+        [3.0, 5.0]
+        """
         if params.shape != (self.size,):
             raise ValueError(
                 f"The loss takes {self.size} params, but got shape {params.shape}. Start from np.zeros(loss.size)."

@@ -92,10 +92,8 @@ class Subproblem:
         """`pruned` are the `groups` without their negligible weights."""
         self.data, self.method, self.indices = data, method, np.flatnonzero(support)
         self.length = capacity(len(self.indices), len(support))
-        self.groups, self.padded_groups = (
-            restrict(groups, support),
-            restrict_and_pad(pruned, support, self.length),
-        )
+        self.groups = restrict(groups, support)
+        self.padded_groups = restrict_and_pad(pruned, support, self.length)
         self.columns, self.centres, self.spreads = _standardized(data, self.indices)
         # Tolerances are relative to this, which for the squared loss is the standard deviation of y.
         self.unit = np.sqrt(2 * data.loss(data.null_predictions())) or 1.0

@@ -67,6 +67,10 @@ class StructuredPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CrossVali
 
         Returns:
             This estimator.
+
+        >>> X = np.outer([1.0, -2.0, 3.0, -2.0], [0.0, 3.0, 4.0])
+        >>> StructuredPCA(n_components=1, lam=1e-3).fit(X).components_.shape
+        (1, 3)
         """
         X = self._training_features(X)
         check_count("n_components", self.n_components)
@@ -93,6 +97,10 @@ class StructuredPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CrossVali
 
         Returns:
             A column for each component.
+
+        >>> X = np.outer([1.0, -2.0, 3.0, -2.0], [0.0, 3.0, 4.0])
+        >>> StructuredPCA(n_components=1, lam=1e-3).fit(X).transform([[0.0, 3.0, 4.0]]).round(2).tolist()
+        [[5.0]]
         """
         return self._encode(self._features(X) - self.mean_, self.components_)
 
@@ -104,6 +112,10 @@ class StructuredPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CrossVali
 
         Returns:
             The rows that they stand for.
+
+        >>> X = np.outer([1.0, -2.0, 3.0, -2.0], [0.0, 3.0, 4.0])
+        >>> StructuredPCA(n_components=1, lam=1e-3).fit(X).inverse_transform([[5.0]]).round(1).tolist()
+        [[0.0, 3.0, 4.0]]
         """
         check_is_fitted(self)
         return read_matrix(X) @ self.components_ + self.mean_
@@ -117,6 +129,10 @@ class StructuredPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CrossVali
 
         Returns:
             Minus the mean squared error, so that higher is better.
+
+        >>> X = np.outer([1.0, -2.0, 3.0, -2.0], [0.0, 3.0, 4.0])
+        >>> round(StructuredPCA(n_components=1, lam=1e-3).fit(X).score([[3.0, 3.0, 4.0]]), 2)
+        -3.0
         """
         return -self._error(self._features(X) - self.mean_, self.components_)
 

@@ -51,7 +51,14 @@ class Structured(Estimator, ABC):
         return float(dict(self.report_.details)["gap"])
 
     def save(self, file: FilePath) -> None:
-        """Write the estimator to the path `file`, which `load` opens. An existing file survives a failed write."""
+        """Write the estimator to the path `file`, which `load` opens. An existing file survives a failed write.
+
+        >>> from jaxhllm.conditional import ChainCRF
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ChainCRF(lam=0.1).fit(X, y).save(f"{folder}/chain.hllm")
+        """
         check_is_fitted(self)
         with saving():
             sections, arrays = self._parts()

@@ -67,11 +67,9 @@ class _WorkingSets:
         self.task, self.shares, self.lam = task, shares, lam
         # At first each example has the plane of its truth, which is zero.
         self.slopes: Any = sparse.csr_array((len(shares), task.size))
-        self.losses, self.masses, self.example_of = (
-            np.zeros(len(shares)),
-            shares.copy(),
-            np.arange(len(shares)),
-        )
+        self.losses = np.zeros(len(shares))
+        self.masses = shares.copy()
+        self.example_of = np.arange(len(shares))
 
     def add(self, weights: Vector, slopes: sparse.csr_array, losses: Float[np.ndarray, " examples"]) -> float:
         """Add the planes that are above their working sets, and drop unused ones. Returns the mean hinge loss."""

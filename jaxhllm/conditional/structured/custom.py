@@ -21,6 +21,7 @@ from jaxhllm.estimators.base import check_is_fitted
 
 # The most examples that a batched function is given at once.
 _BATCH = 256
+_UNEQUAL_FEATURES = "features must return the same number of values for every input and output."
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -61,6 +62,13 @@ class StructuredSVM(MaxMargin):
 
         Returns:
             The estimator.
+
+        >>> def oracle(weights, x, truth):
+        ...     return max((-1, 1), key=lambda y: y * weights @ x + (truth is not None and y != truth))
+        >>> svm = StructuredSVM(features=np.multiply, loss=np.not_equal, oracle=oracle, lam=0.1)
+        >>> X, y = np.array([[1.0], [-1.0]]), [1, -1]
+        >>> svm.fit(X, y).weights_.round(2).tolist()
+        [0.5]
         """
         trainer, task = self._trainer(), self._task(X, y, sample_weight)
         if task.losses(task.truths).any():
@@ -78,6 +86,13 @@ class StructuredSVM(MaxMargin):
 
         Returns:
             A list with the oracle's output for each.
+
+        >>> def oracle(weights, x, truth):
+        ...     return max((-1, 1), key=lambda y: y * weights @ x + (truth is not None and y != truth))
+        >>> svm = StructuredSVM(features=np.multiply, loss=np.not_equal, oracle=oracle, lam=0.1)
+        >>> X, y = np.array([[1.0], [-1.0]]), [1, -1]
+        >>> svm.fit(X, y).predict(-X)
+        [-1, 1]
         """
         check_is_fitted(self)
         return self._call("oracle", (self.weights_,), as_list(X, "X"), None)
@@ -90,6 +105,13 @@ class StructuredSVM(MaxMargin):
 
         Returns:
             Minus the mean loss of the predictions.
+
+        >>> def oracle(weights, x, truth):
+        ...     return max((-1, 1), key=lambda y: y * weights @ x + (truth is not None and y != truth))
+        >>> svm = StructuredSVM(features=np.multiply, loss=np.not_equal, oracle=oracle, lam=0.1)
+        >>> X, y = np.array([[1.0], [-1.0]]), [1, -1]
+        >>> svm.fit(X, y).score(X, [1, 1])
+        -0.5
         """
         check_is_fitted(self)
         task = self._task(X, y, sample_weight)
@@ -158,10 +180,8 @@ class _OracleTask:
         return Observations.of_weights(self.counts)
 
     def take(self, examples: Int[np.ndarray, " chosen"]) -> Self:
-        inputs, truths = (
-            [self.inputs[index] for index in examples],
-            [self.truths[index] for index in examples],
-        )
+        inputs = [self.inputs[index] for index in examples]
+        truths = [self.truths[index] for index in examples]
         return replace(self, inputs=inputs, truths=truths, counts=self.counts[examples])
 
     def planes(self, weights: Vector) -> tuple[sparse.csr_array, PerExample]:
@@ -203,9 +223,6 @@ class _OracleTask:
         if not np.isfinite(matrix.data).all():
             raise ValueError("features returned NaN or infinity. Check the inputs for gaps.")
         return matrix
-
-
-_UNEQUAL_FEATURES = "features must return the same number of values for every input and output."
 
 
 def _as_rows(vectors: Sequence[Any]) -> sparse.csr_array:

@@ -47,6 +47,11 @@ class NetworkEstimator(Structured):
 
         Returns:
             Each example's labels, in the form of the `y` that was fitted.
+
+        >>> from jaxhllm.conditional import ChainCRF
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> ChainCRF(lam=0.1).fit(X, y).predict(X)[1].tolist()
+        ['b', 'b']
         """
         networks = self._networks(X)
         states = networks.graphs.modes(*networks.potentials(self.weights_))
@@ -60,6 +65,11 @@ class NetworkEstimator(Structured):
 
         Returns:
             The share of all labels that are right.
+
+        >>> from jaxhllm.conditional import ChainCRF
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> ChainCRF(lam=0.1).fit(X, y).score(X, [["a", "a", "a"], ["b", "a"]])
+        0.8
         """
         task = self._task(X, y, sample_weight)
         return 1 - float(
@@ -212,6 +222,11 @@ class NetworkSVM(MaxMargin, NetworkEstimator):
 
         Returns:
             The estimator.
+
+        >>> from jaxhllm.conditional import ChainSVM
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> ChainSVM(lam=0.1).fit(X, y).report_.converged
+        True
         """
         check_count("hidden_states", self.hidden_states)
         return self._fit(X, y, sample_weight, self.hidden_states, hidden, self.max_rounds)
@@ -224,6 +239,11 @@ class NetworkSVM(MaxMargin, NetworkEstimator):
 
         Returns:
             For each example, a number below `hidden_states` for each node.
+
+        >>> from jaxhllm.conditional import ChainSVM
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> ChainSVM(lam=0.1, hidden_states=2).fit(X, y).predict_hidden(X)[0].shape
+        (3,)
         """
         networks = self._networks(X)
         states = networks.graphs.modes(*networks.potentials(self.weights_))
@@ -243,6 +263,11 @@ class NetworkCRF(NetworkEstimator):
 
         Returns:
             The estimator.
+
+        >>> from jaxhllm.conditional import ChainCRF
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> ChainCRF(lam=0.1).fit(X, y).transitions_.shape
+        (2, 2)
         """
         return self._fit(X, y, sample_weight)
 
@@ -254,6 +279,11 @@ class NetworkCRF(NetworkEstimator):
 
         Returns:
             A (nodes, classes) array for each example. A multi-label model has a (rows, classes) array for each label.
+
+        >>> from jaxhllm.conditional import ChainCRF
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> ChainCRF(lam=0.1).fit(X, y).predict_proba(X)[1].argmax(axis=1).tolist()
+        [1, 1]
         """
         networks = self._networks(X)
         marginals = networks.graphs.marginals(
@@ -269,6 +299,11 @@ class NetworkCRF(NetworkEstimator):
 
         Returns:
             `log p(y | x)` of each example.
+
+        >>> from jaxhllm.conditional import ChainCRF
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> (np.exp(ChainCRF(lam=0.1).fit(X, y).log_prob(X, y)) > 0.5).tolist()
+        [True, True]
         """
         return -self._task(X, y).log_losses(self.weights_)
 
@@ -280,6 +315,11 @@ class NetworkCRF(NetworkEstimator):
 
         Returns:
             A `Model` with a column for each node, and all the usual queries.
+
+        >>> from jaxhllm.conditional import ChainCRF
+        >>> X, y = [[[1.0], [0.0], [0.0]], [[-1.0], [0.0]]], [["a", "a", "a"], ["b", "b"]]
+        >>> ChainCRF(lam=0.1).fit(X, y).model_at(X[0]).terms
+        [(0, 1), (1, 2)]
         """
         networks = self._networks(self._as_list(x))
         values, scores = networks.potentials(self.weights_)

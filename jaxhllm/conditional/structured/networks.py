@@ -104,9 +104,8 @@ class Networks:
         places = np.append(
             outputs * used[:, None] + np.arange(outputs), np.arange(layout.slopes, layout.size)
         )
-        return replace(
-            self, layout=replace(layout, columns=len(used)), features=self.features[:, used]
-        ), places
+        smaller = replace(self, layout=replace(layout, columns=len(used)), features=self.features[:, used])
+        return smaller, places
 
     def potentials(self, weights: Vector) -> tuple[Values, Scores]:
         """The cells of the tables, and the scores of the nodes' states. Inference ignores states that a node lacks."""

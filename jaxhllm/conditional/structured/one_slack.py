@@ -1,5 +1,7 @@
 """The 1-slack cutting-plane method: one plane for the whole training set in each pass."""
 
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Float
 
@@ -16,19 +18,35 @@ _PATIENCE = 50
 def one_slack(task: Task, lam: float, start: Vector, bounds: Bounds) -> None:
     """Add the mean plane at the trial weights, and find the best mixture of all planes, until the gap closes."""
     # The first plane is that of the truths, which is zero.
-    slopes, losses, gram = np.zeros((1, task.size)), np.zeros(1), np.zeros((1, 1))
-    mixture, idle, trial = np.ones(1), np.zeros(1), start
+    planes = _Planes(np.zeros((1, task.size)), np.zeros(1), np.zeros((1, 1)), np.ones(1), np.zeros(1))
+    trial = start
     while not bounds.finished:
-        slope, loss = bounds.try_weights(task, lam, trial)
-        kept = np.flatnonzero(idle < _PATIENCE)
-        slopes, losses = np.vstack([slopes[kept], slope]), np.append(losses[kept], loss)
-        gram = np.pad(gram[np.ix_(kept, kept)], (0, 1))
-        gram[-1] = gram[:, -1] = slopes @ slope / lam
-        mixture = best_mixture(gram, losses, np.append(mixture[kept], 0))
-        idle = np.where(mixture > 0, 0, np.append(idle[kept], 0) + 1)
-        slope = mixture @ slopes
-        bounds.raise_dual(dual_value(lam, slope, mixture.dot(losses)))
+        planes = _with_plane(planes, *bounds.try_weights(task, lam, trial), lam)
+        slope = planes.mixture @ planes.slopes
+        bounds.raise_dual(dual_value(lam, slope, planes.mixture.dot(planes.losses)))
         trial = bounds.weights + _DAMPING * (slope / lam - bounds.weights)
+
+
+class _Planes(NamedTuple):
+    slopes: Float[np.ndarray, "planes size"]
+    losses: Float[np.ndarray, " planes"]
+    gram: Float[np.ndarray, "planes planes"]
+    """The inner products of the slopes, over lam."""
+    mixture: Float[np.ndarray, " planes"]
+    idle: Float[np.ndarray, " planes"]
+    """For how many passes each has had no weight."""
+
+
+def _with_plane(planes: _Planes, slope: Vector, loss: float, lam: float) -> _Planes:
+    """The best mixture of the planes that are still in use and one more."""
+    kept = np.flatnonzero(planes.idle < _PATIENCE)
+    slopes, losses = np.vstack([planes.slopes[kept], slope]), np.append(planes.losses[kept], loss)
+    gram = np.pad(planes.gram[np.ix_(kept, kept)], (0, 1))
+    gram[-1] = gram[:, -1] = slopes @ slope / lam
+    mixture = best_mixture(gram, losses, np.append(planes.mixture[kept], 0))
+    return _Planes(
+        slopes, losses, gram, mixture, np.where(mixture > 0, 0, np.append(planes.idle[kept], 0) + 1)
+    )
 
 
 def best_mixture(

@@ -48,10 +48,8 @@ class Preconditioner:
 
     def root(self, lam: float, curvature: float) -> tuple[Linear, Linear]:
         """`R` and its transpose, as functions, where `R @ R.T` is the inverse of `lam + curvature * moments`."""
-        of_slopes, of_cells = (
-            (lam + curvature * self._variances) ** -0.5,
-            (lam + curvature * self._cells) ** -0.5,
-        )
+        of_slopes = (lam + curvature * self._variances) ** -0.5
+        of_cells = (lam + curvature * self._cells) ** -0.5
 
         def split(vector: Vector) -> tuple[Float[np.ndarray, "nodes columns states"], Vector]:
             slopes, cells = np.split(vector, [of_slopes.size])

@@ -94,11 +94,9 @@ class Trainer:
             return fits, np.concatenate(list(map(losses, tests, fits, strict=True)))
 
         shares = np.concatenate([test.counts for test in tests])
-        shares, zeros, tie = (
-            shares / shares.sum(),
-            [np.zeros(task.size)] * len(tests),
-            _TIE * labels / len(task.counts),
-        )
+        shares = shares / shares.sum()
+        zeros = [np.zeros(task.size)] * len(tests)
+        tie = _TIE * labels / len(task.counts)
         scored = count * len(tests) / len(split.tests)
         choice = choose(evaluate, zeros, [first], weights=shares, observations=scored, tie=tie)
         at_first = choice.state
