@@ -22,9 +22,6 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.report import ConvergenceWarning, Report
 from jaxhllm.solvers.em import EMOptions, Points
 
-# A round of three steps that gains this little leaves the loss right to about eight digits.
-_EM_OPTIONS = EMOptions(tolerance=1e-6)
-
 
 def chow_liu(
     table: TableLike,
@@ -102,15 +99,8 @@ def _by_em(dataset: Dataset, network: Network, counts: Cells, smoothing: float) 
 
     # EM never leaves a probability of zero, so the start is smoothed.
     start = network.estimate(counts[None], smoothing or weights[weights > 0].min())
-    # With few gaps, a plain first step gains nearly all and saves a round.
-    found = network.fit(
-        expectation, network.estimate(expectation(start)[1], smoothing), smoothing, _EM_OPTIONS
-    )
-    return (
-        found.point,
-        found.objective - smoothing * float(found.point @ network.prior_counts),
-        found.converged,
-    )
+    logs, objective, _, converged = network.fit(expectation, start, smoothing, EMOptions())
+    return logs, objective - smoothing * float(logs @ network.prior_counts), converged
 
 
 def _factors(network: Network, logs: Cells, impossible: Bool[np.ndarray, " cells"]) -> tuple[Factors, ...]:
