@@ -1,6 +1,6 @@
 """Small array helpers that several layers share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -42,6 +42,13 @@ def sum_by(indices: AnyArray, values: AnyArray, size: int) -> Any:
     if namespace(values, indices) is np:
         return np.bincount(np.minimum(indices, size).ravel(), values.ravel(), size + 1)[:size]
     return jnp.zeros(size, values.dtype).at[indices].add(values, mode="drop", wrap_negative_indices=False)
+
+
+def for_each(function: Callable[[Any], Any], rows: AnyArray) -> Any:
+    """`vmap`, or for a NumPy array a loop that stacks its results."""
+    if namespace(rows) is np:
+        return jax.tree.map(lambda *results: np.stack(results), *map(function, rows))
+    return jax.vmap(function)(rows)
 
 
 def safe_sqrt(squares: AnyArray) -> Any:

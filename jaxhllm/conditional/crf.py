@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 from jaxhllm._util.checks import check_count, check_number
 from jaxhllm.conditional.folds import sampling_units
@@ -19,7 +18,7 @@ from jaxhllm.conditional.labels import (
     in_form,
     require_discrete,
 )
-from jaxhllm.conditional.model import ConditionalModel
+from jaxhllm.conditional.model import conditional_parts, constant_model, for_each_row, read_conditional
 from jaxhllm.conditional.saving import read_parameters, require_scaling, write_estimator
 from jaxhllm.conditional.scaling import Scaling
 from jaxhllm.conditional.tuning import tune
@@ -30,23 +29,16 @@ from jaxhllm.data.variables import MAX_NOMINAL_NUMBERS
 from jaxhllm.estimators.base import check_is_fitted
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.export import to_conditional_model
 from jaxhllm.hierarchical.learner.convergence import warn_unless_converged
 from jaxhllm.hierarchical.working_set import initial_state, optimize
-from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.planning import plan
 from jaxhllm.io.archive import Archive, FilePath, require_known, saving
 from jaxhllm.io.codecs import decode, encode
 from jaxhllm.losses.catalog import LossName
+from jaxhllm.model.conditional import ConditionalModel
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report, Selection
 from jaxhllm.tuning.splits import Folds
-
-# Labels are predicted exactly if one row takes tables of at most this many cells. Otherwise they are sampled.
-_EXACT_CELLS = 2**19
-# Each row then gets this many Gibbs chains, which give a probability a standard error of at most 0.045.
-_CHAINS, _SWEEPS = 128, 30
-# For a mode, the chains run on the distribution raised to this power, which has the same mode but more mass there.
-_SHARPNESS = 4.0
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -102,7 +94,7 @@ class HierarchicalCRF(MultiLabelClassifier):
         scaling = Scaling.standard(features, dataset.counts)
         dataset = replace(dataset, features=(features - scaling.centre) / scaling.scale)
         if max(dataset.variables.sizes) == 1:
-            self.model_, ridge, selection = ConditionalModel.constant(dataset, lam or 0.0), ridge or 0.0, None
+            self.model_, ridge, selection = constant_model(dataset, lam or 0.0), ridge or 0.0, None
         else:
             with jax.enable_x64(True):
                 self.model_, ridge, selection = self._optimize(dataset, lam, ridge)
@@ -132,7 +124,7 @@ class HierarchicalCRF(MultiLabelClassifier):
             For each label, an array with the probability of each of its `classes_` in each row.
         """
         features = self._standardised(X)
-        shares = self.model_.for_each_row(_marginals if self.exact_ else _sampled_marginals, features)
+        shares = for_each_row(ConditionalModel.marginals, self.model_, features)
         sizes = self.model_.intercept.variables.sizes
         return for_each_label([shares[:, label, :size] for label, size in enumerate(sizes)], self._form)
 
@@ -148,7 +140,7 @@ class HierarchicalCRF(MultiLabelClassifier):
         features, codes = self._rows(X, y)
         if not self.exact_:
             raise ValueError("The labels are too densely linked for an exact log_prob. Use pseudo_log_prob.")
-        return self.model_.for_each_row(_log_prob, features, codes)
+        return for_each_row(ConditionalModel.log_prob, self.model_, features, codes)
 
     def pseudo_log_prob(self, X: Any, y: Any) -> Float[np.ndarray, " rows"]:
         """The pseudo-log-likelihood of labels, which works for any number of them.
@@ -159,7 +151,7 @@ class HierarchicalCRF(MultiLabelClassifier):
         Returns:
             For each row, the sum over labels of `log p(label | x, all other labels)`.
         """
-        return self.model_.for_each_row(_pseudo_log_prob, *self._rows(X, y))
+        return for_each_row(ConditionalModel.pseudo_log_prob, self.model_, *self._rows(X, y))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of `predict`.
@@ -186,8 +178,8 @@ class HierarchicalCRF(MultiLabelClassifier):
         Returns:
             A `Model` with a column for each label, and all the usual queries.
         """
-        features = self._standardised(as_row(x))
-        return self.model_.at(features[0])
+        model = self.model_.model(self._standardised(as_row(x))[0])
+        return Model(model.variables, model.factors, self.model_.intercept.report)
 
     def save(self, file: FilePath) -> None:
         """Write the estimator to the path `file`, which `load` opens. An existing file survives a failed write."""
@@ -199,7 +191,7 @@ class HierarchicalCRF(MultiLabelClassifier):
             "selection": self.report_.selection,
         }
         with saving():
-            sections, arrays = self.model_.parts()
+            sections, arrays = conditional_parts(self.model_)
             sections["fitted"] = {name: encode(value, Report) for name, value in fitted.items()}
         write_estimator(file, self, sections, arrays | {"mean": self.mean_, "scale": self.scale_})
 
@@ -223,7 +215,7 @@ class HierarchicalCRF(MultiLabelClassifier):
         else:
             state, selection = replace(initial_state(design), feature_ridge=ridge), None
             (optimum,) = optimize(state, [lam]).iterates
-        return ConditionalModel.of(optimum, ridge), ridge, selection
+        return to_conditional_model(optimum, ridge), ridge, selection
 
     def _describe(self, ridge: float, selection: Selection | None, form: str) -> None:
         """Set the attributes that follow from the fitted model."""
@@ -231,17 +223,14 @@ class HierarchicalCRF(MultiLabelClassifier):
         self.lam_, self.feature_ridge_, self.terms_ = intercept.lam, ridge, intercept.terms
         self.report_, self._form = replace(intercept.report, selection=selection), form
         self.classes_ = for_each_label(classes_of(intercept.variables), form)
-        graph = FactorGraph.of(intercept.factors, intercept.variables.sizes)
-        self.exact_ = plan(graph, limit=_EXACT_CELLS) is not None
+        self.exact_ = self.model_.exact
 
     def _standardised(self, X: Any) -> Float[np.ndarray, "rows covariates"]:
         return (self._features(X) - self.mean_) / self.scale_
 
     def _predict(self, X: Any) -> Any:
         features = self._standardised(X)
-        return self.model_.intercept.decode(
-            self.model_.for_each_row(_mode if self.exact_ else _sampled_mode, features)
-        )
+        return self.model_.intercept.decode(for_each_row(ConditionalModel.mode, self.model_, features))
 
     def _rows(
         self, X: Any, y: Any
@@ -256,37 +245,8 @@ def restore(archive: Archive) -> HierarchicalCRF:
     del sections["parameters"]
     fitted = {name: decode(value, Report) for name, value in sections.pop("fitted").items()}
     require_known(fitted, ("feature_ridge", "feature_names", "form", "selection"), "a fit with the property")
-    crf.model_ = ConditionalModel.read(archive._replace(sections=sections))
+    crf.model_ = read_conditional(archive._replace(sections=sections))
     crf._remember_columns(len(crf.model_.main_slopes), fitted["feature_names"])
     crf.mean_, crf.scale_ = require_scaling(archive.array("mean"), archive.array("scale"), crf.n_features_in_)
     crf._describe(fitted["feature_ridge"], fitted["selection"], fitted["form"])
     return crf
-
-
-def _mode(model: Model) -> Array:
-    return model.traceable.most_probable()
-
-
-def _marginals(model: Model) -> Array:
-    return model.traceable.marginals()
-
-
-def _log_prob(model: Model, codes: Array) -> Array:
-    return model.traceable.log_prob(codes)
-
-
-def _pseudo_log_prob(model: Model, codes: Array) -> Array:
-    return model.traceable.pseudo_log_prob(codes)
-
-
-def _draws(model: Model) -> Int[Array, "chains labels"]:
-    return model.traceable.sample(jax.random.key(0, impl="threefry2x32"), _CHAINS, sweeps=_SWEEPS)
-
-
-def _sampled_mode(model: Model) -> Array:
-    draws = _draws(jax.tree.map(lambda leaf: _SHARPNESS * leaf, model))
-    return draws[jnp.argmax(model.traceable.energy(draws))]
-
-
-def _sampled_marginals(model: Model) -> Array:
-    return jax.nn.one_hot(_draws(model), max(model.variables.sizes)).mean(axis=0)

@@ -44,10 +44,15 @@ class Encoding:
         level_counts: Float[np.ndarray, "variables levels"],
         parameterization: Parameterization,
         tally: Hashable = None,
+        *,
+        by_shape: bool = False,
     ) -> Self:
+        """With `by_shape` the order depends on the sizes alone, so that tables of one shape share all programs."""
         sizes, names = variables.sizes, variables.names
         columns = [column for column, size in enumerate(sizes) if size > 1]
-        columns.sort(key=lambda column: (-sizes[column], *level_counts[column], repr(names[column])))
+        if not by_shape:
+            columns.sort(key=lambda column: (*level_counts[column], repr(names[column])))
+        columns.sort(key=lambda column: -sizes[column])
         basis = Basis(
             _column_bases(variables, columns, parameterization),
             None if tally is None else _tally_levels(variables, columns, tally),

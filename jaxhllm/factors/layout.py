@@ -10,12 +10,12 @@ main effects can stand in for them, so they are zero at every optimum.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm._util.arrays import ragged, starts
+from jaxhllm._util.arrays import AnyArray, ragged, starts, sum_by, take
 from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.term_arrays import TermArray, places
 from jaxhllm.factors.terms import Term
@@ -30,8 +30,8 @@ class Entries(NamedTuple):
     target: Int[np.ndarray, " entries"]
     scale: Float[np.ndarray, " entries"]
 
-    def apply(self, values: Float[np.ndarray, " inputs"], outputs: int) -> Float[np.ndarray, " outputs"]:
-        return np.bincount(self.target, self.scale * values[self.source], outputs)
+    def apply(self, values: Float[AnyArray, " inputs"], outputs: int) -> Any:
+        return sum_by(self.target, take(values, self.source) * self.scale.astype(values.dtype), outputs)
 
 
 class Monomials(NamedTuple):

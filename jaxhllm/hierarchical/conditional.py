@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhllm._util.arrays import NOWHERE, AnyArray, namespace, pad_indices
+from jaxhllm._util.arrays import NOWHERE, AnyArray, for_each, namespace, pad_indices
 from jaxhllm.factors.layout import Layout
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.objective import Objective, Strengths
@@ -47,12 +47,8 @@ class ConditionalObjective(Objective):
     def coefficients(self, params: Float[AnyArray, " params"]) -> Any:
         xp, (slopes, copies) = namespace(params), self.split(params)
         # Only the intercept is centred: a shift of the slopes would change their penalty.
-        first, uncentred = super().coefficients(copies[0]), self.uncentred_coefficients
-        others = (
-            np.array([uncentred(copy) for copy in copies[1:]])
-            if xp is np
-            else jax.vmap(uncentred)(copies[1:])
-        )
+        first, others = super().coefficients(copies[0]), copies[1:]
+        others = for_each(self.uncentred_coefficients, others) if len(others) else others
         return xp.concatenate([slopes.ravel(), first, others.ravel()])
 
     def free_scales(self, strengths: Strengths) -> Float[Array, " free"]:

@@ -48,13 +48,22 @@ class Design:
         return cls.of(Options.of(options).read_rows(table, counts), **options)
 
     @classmethod
-    def of(cls, dataset: Dataset, *, feature_terms: bool = False, **options: Unpack[FitKeywords]) -> Self:
+    def of(
+        cls,
+        dataset: Dataset,
+        *,
+        feature_terms: bool = False,
+        by_shape: bool = False,
+        **options: Unpack[FitKeywords],
+    ) -> Self:
         """If the dataset has features, the main effects depend on them, and with `feature_terms` the terms too."""
         checked = Options.of(options)
         devices = Devices(checked.devices)
         dataset = devices.with_common_levels(dataset)
         by_level = devices.total(level_counts(dataset.codes.T, dataset.counts, max(dataset.variables.sizes)))
-        encoding = Encoding.of(dataset.variables, by_level, checked.parameterization, checked.tally)
+        encoding = Encoding.of(
+            dataset.variables, by_level, checked.parameterization, checked.tally, by_shape=by_shape
+        )
         if dataset.features is not None:
             checked.check_with_features(feature_terms=feature_terms)
             covariates = dataset.features.shape[1]

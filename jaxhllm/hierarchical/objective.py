@@ -79,16 +79,20 @@ class Objective(eqx.Module):
         )
 
     def uncentred_coefficients(self, params: Float[AnyArray, " params"]) -> Any:
-        return _apply(self.entries, params, self.coefficient_count)
+        return self.entries.apply(params, self.coefficient_count)
 
     def coefficients(self, params: Float[AnyArray, " params"]) -> Any:
         """The energy as a polynomial, and then the increments of any tally. It is linear in the params."""
         uncentred = self.uncentred_coefficients(params)
-        polynomial = uncentred + _apply(self.centring, uncentred, self.coefficient_count)
+        polynomial = uncentred + self.centring.apply(uncentred, self.coefficient_count)
         if self.tally is None:
             return polynomial
-        increments = (self.tally.increments * self.tally_params(params)[None]).sum(axis=1)
-        return namespace(params).concatenate([polynomial, increments.astype(polynomial.dtype)])
+        return namespace(polynomial).concatenate([polynomial, self.increments(params)])
+
+    def increments(self, params: Float[AnyArray, " params"]) -> Float[AnyArray, " tallied"]:
+        """What the energy gains as each further variable of the tally turns on."""
+        assert self.tally is not None
+        return (self.tally.increments * self.tally_params(params)[None]).sum(axis=1).astype(params.dtype)
 
     def tally_params(self, params: Float[AnyArray, " params"]) -> Float[AnyArray, " tally_params"]:
         return params[len(self.main_frequencies) :][: 0 if self.tally is None else self.tally.size]
@@ -163,7 +167,3 @@ def _padded(entries: Entries, length: int) -> Entries:
     return Entries(
         pad_indices(entries.source, length), pad_indices(entries.target, length), pad(entries.scale, length)
     )
-
-
-def _apply(entries: Entries, values: AnyArray, size: int) -> Array:
-    return sum_by(entries.target, take(values, entries.source) * entries.scale.astype(values.dtype), size)

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
 from typing import Any, Unpack
 
 import equinox as eqx
@@ -14,13 +16,15 @@ from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jaxhllm._util.arrays import NOWHERE, AnyArray, as_array, namespace, sum_by
 from jaxhllm._util.checks import check_number
-from jaxhllm._util.compiling import jit
+from jaxhllm._util.compiling import jit, round_length
+from jaxhllm.data.frames import as_frame
 from jaxhllm.data.table import CountsLike, TableLike, read_table, with_features
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import all_terms, closure
 from jaxhllm.hierarchical.conditional import ConditionalObjective
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import padded_rows
+from jaxhllm.hierarchical.factors import to_conditional, to_factors
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms
 from jaxhllm.hierarchical.objective import Objective, Strengths
@@ -30,8 +34,43 @@ from jaxhllm.hierarchical.precision import solve_tolerance
 from jaxhllm.hierarchical.training_data import PSEUDO_COUNT, encode_rows
 from jaxhllm.losses.interface import Padding, no_padding
 from jaxhllm.losses.rows import Rows
+from jaxhllm.model.model import Model
+from jaxhllm.model.report import NO_FIT
 from jaxhllm.solvers.catalog import SolverName, check_solver
 from jaxhllm.solvers.interface import Solver
+
+# Rows are padded to at most this many times the distinct ones, or to the second number.
+_MOST_PADDING, _FEW_ROWS = 2, 1024
+
+
+@dataclass(frozen=True, eq=False)
+class _Structure:
+    """What compiled code holds fixed. Two are equal if only their rows differ, so that they share a program."""
+
+    design: Design
+    layout: Layout
+
+    @cached_property
+    def _key(self) -> tuple[Any, ...]:
+        design, encoding = self.design, self.design.encoding
+        return (
+            encoding.variables,
+            encoding.basis,
+            encoding.columns.tobytes(),
+            self.layout.terms,
+            self.layout.size,
+            design.constraints.cells,
+            design.data.padded_length,
+            design.penalty,
+            design.options.solver,
+            repr(design.options),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Structure) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash((self.design.encoding.variables.sizes, len(self.layout.terms)))
 
 
 class Problem(eqx.Module):
@@ -56,8 +95,10 @@ class Problem(eqx.Module):
     rows: Rows
     row_places: Int[AnyArray, " table_rows"]
     feature_ridge: Float[AnyArray, ""]
-    design: Design = eqx.field(static=True)
-    layout: Layout = eqx.field(static=True)
+    structure: _Structure = eqx.field(static=True)
+
+    # `jax.jit` hashes a bound method together with its object, and arrays have no hash.
+    __hash__ = object.__hash__
 
     @lists_keywords
     def __init__(
@@ -73,7 +114,8 @@ class Problem(eqx.Module):
     ) -> None:
         dataset = Options.of(options).read_rows(table, counts)
         dataset = dataset if features is None else with_features(dataset, features)
-        design = Design.of(dataset, feature_terms=feature_terms, **options)
+        design = Design.of(dataset, feature_terms=feature_terms, by_shape=True, **options)
+        design = _padded_by_shape(design)
         _require_fixed(design.data.rows)
         if terms is None:
             check_all_terms(design)
@@ -105,8 +147,16 @@ class Problem(eqx.Module):
             "row_places": np.where(design.data.usable, design.data.places, NOWHERE),
             "feature_ridge": np.array(feature_ridge),
         }
-        for name, value in (fields | {"design": design, "layout": layout}).items():
+        for name, value in (fields | {"structure": _Structure(design, layout)}).items():
             object.__setattr__(self, name, value)
+
+    @property
+    def design(self) -> Design:
+        return self.structure.design
+
+    @property
+    def layout(self) -> Layout:
+        return self.structure.layout
 
     @property
     def terms(self) -> list[tuple[Hashable, ...]]:
@@ -158,8 +208,68 @@ class Problem(eqx.Module):
         rows = design.loss.prepared(encoding.basis, rows)
         _require_fixed(rows)
         (rows,) = replace(design.data, rows=rows).with_counts([np.asarray(rows.counts)])
+        rows = padded_rows(rows, _length_by_shape(rows, len(places), encoding.basis.sizes))
         places = np.where(dataset.usable, places, NOWHERE)
-        return eqx.tree_at(lambda problem: problem.row_places, self.with_rows(rows), places)
+        return self._with(rows=rows, row_places=places)
+
+    def encode(self, table: TableLike) -> Int[np.ndarray, "rows columns"]:
+        """Rows as the integer codes that `with_codes` takes.
+
+        Args:
+            table: Rows with the same columns, and no new levels.
+
+        Returns:
+            Each cell's place among its column's levels, or -1 where it is missing.
+
+        >>> Problem([["a", "x"], ["b", "y"]]).encode([["b", "x"]]).tolist()
+        [[1, 0]]
+        """
+        variables = self.design.encoding.variables
+        return variables.encode(as_frame(table, variables))
+
+    def with_codes(
+        self,
+        codes: Int[AnyArray, "rows columns"],
+        weights: Float[AnyArray, " rows"] | None = None,
+        *,
+        features: Float[AnyArray, "rows covariates"] | None = None,
+    ) -> Problem:
+        """The same terms on any number of complete rows, such as a minibatch. This can be traced.
+
+        Args:
+            codes: Rows from `encode`. A traced code that is missing or out of range makes the loss NaN.
+            weights: One count for each row.
+            features: Those of the new rows, if the problem has features.
+
+        Returns:
+            A problem that takes the same params.
+
+        >>> problem = Problem([[0, 0], [1, 1]])
+        >>> loss = jax.jit(lambda codes: problem.with_codes(codes).mean_loss(problem.initial_params()))
+        >>> round(float(loss(np.array([[0, 1]]))), 4)
+        1.3863
+        """
+        encoding, sizes = self.design.encoding, np.array(self.design.encoding.variables.sizes)
+        if np.shape(codes)[1:] != sizes.shape or getattr(codes, "dtype", np.dtype(float)).kind not in "iub":
+            raise ValueError(
+                f"Expected an integer array with {len(sizes)} codes in each row, but got a "
+                f"{type(codes).__name__} of shape {np.shape(codes)}. Make one with problem.encode(rows)."
+            )
+        if (features is None) != (encoding.covariates is None):
+            raise ValueError(f"These rows need {encoding.covariates or 'no'} features each.")
+        codes, count = codes.astype(np.int32), len(codes)
+        valid = ((codes >= 0) & (codes < sizes[None])).all()
+        if isinstance(codes, np.ndarray) and not valid:
+            raise ValueError(
+                "A code is missing or past its column's last level. with_data takes incomplete rows."
+            )
+        covariates = None if features is None else np.zeros((encoding.covariates or 0, count))
+        rows = Rows(codes.T[encoding.columns], np.ones(count), None, self.rows.impossible, None, covariates)
+        problem = self._with(rows=rows, row_places=np.arange(count))
+        problem = problem.with_weights(
+            jnp.where(valid, np.ones(count) if weights is None else weights, jnp.nan)
+        )
+        return problem if features is None else problem.with_features(features)
 
     def with_weights(self, weights: Float[AnyArray, " table_rows"]) -> Problem:
         """The same rows with new counts, for folds and resamples. This can be traced.
@@ -205,9 +315,38 @@ class Problem(eqx.Module):
 
     def with_rows(self, rows: Rows) -> Problem:
         """The same terms on rows that are already encoded."""
+        return self._with(rows=rows)
+
+    def _with(self, **fields: Any) -> Problem:
         problem = copy(self)
-        object.__setattr__(problem, "rows", rows)
+        for name, value in fields.items():
+            object.__setattr__(problem, name, value)
         return problem
+
+    def model(self, params: Float[AnyArray, " params"]) -> Any:
+        """The model with these params. It is pure, so `jit`, `vmap` and `grad` pass through.
+
+        Args:
+            params: Those of a solution, or any others.
+
+        Returns:
+            A `Model` with a table for every candidate, zero or not, and a report that claims nothing. With
+            features it is a `ConditionalModel`, which has the queries of `nn.CRF`.
+
+        >>> problem = Problem([[0, 0], [1, 1], [1, 1], [0, 0], [0, 1]])
+        >>> both = lambda lam: problem.model(solve(problem, lam).params).traceable.marginal([0, 1])[1, 1]
+        >>> round(float(jax.grad(both)(0.05)), 2)
+        -0.5
+        """
+        if np.shape(params) != self.objective.block.shape:
+            raise ValueError(
+                f"params has shape {np.shape(params)}, but the problem's have shape "
+                f"{self.objective.block.shape}. Use jax.vmap(problem.model) for a batch."
+            )
+        design, layout, objective, params = self.design, self.layout, self.objective, jnp.asarray(params)
+        if isinstance(objective, ConditionalObjective):
+            return to_conditional(design, layout, objective, params, NO_FIT)
+        return Model(design.encoding.variables, to_factors(design, layout, objective, params), NO_FIT)
 
     def mean_loss(self, params: Float[AnyArray, " params"]) -> Float[Array, ""]:
         """The loss on these rows, with no penalty and no pseudo-count. It can be differentiated.
@@ -314,6 +453,25 @@ def _dtype(problem: Problem) -> np.dtype:
 @jit
 def mean_loss(objective: Objective, rows: Rows, params: Float[AnyArray, " params"]) -> Float[Array, ""]:
     return objective.smooth_part(rows)(jnp.asarray(params))[0]
+
+
+def _padded_by_shape(design: Design) -> Design:
+    data = design.data
+    if data.devices.mesh is not None:
+        return design
+    length = _length_by_shape(data.rows, len(data.places), design.encoding.basis.sizes)
+    return replace(design, data=replace(data, padded_length=length))
+
+
+def _length_by_shape(rows: Rows, table_rows: int, sizes: tuple[int, ...]) -> int:
+    """Room for as many distinct rows as a table of this shape can have, unless that is far more than it has."""
+    distinct, most = len(rows.counts), table_rows
+    if rows.covariates is None:
+        most = min(most, prod(size + rows.has_gaps for size in sizes))
+    # Halving from the top gives tables of one shape the same few lengths.
+    while most > max(_MOST_PADDING * distinct, _FEW_ROWS):
+        most = -(-most // 2)
+    return round_length(most)
 
 
 def _require_fixed(rows: Rows) -> None:

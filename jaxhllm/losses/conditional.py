@@ -23,6 +23,8 @@ from jaxhllm.losses.states import StateKernel
 
 # Energies that are held at once where they differ from row to row.
 _CHUNK_CELLS = 2**20
+# Up to this many states, an exponential for each costs less than the check for underflow.
+_FEW_STATES = 2**6
 
 
 class ConditionalFieldKernel(FieldKernel):
@@ -87,7 +89,7 @@ class ConditionalStateKernel(StateKernel):
             return jnp.einsum("...rc,cr->...r", take(energies.T, states), multipliers, precision=PRECISION)
 
         losses = (
-            _log_partitions(energies, multipliers, mains, basis.sizes)
+            log_partitions(energies, multipliers, mains, basis.sizes)
             - terms_at(states)
             - observed_mains.sum(axis=0)
         )
@@ -112,7 +114,7 @@ def _multipliers(covariates: Float[Array, "covariates rows"], copies: int) -> Fl
     return jnp.concatenate([jnp.ones_like(covariates[:1]), covariates[: copies - 1]])
 
 
-def _log_partitions(
+def log_partitions(
     energies: Float[Array, "copies states"],
     multipliers: Float[Array, "copies rows"],
     mains: Float[Array, "levels rows"],
@@ -135,7 +137,7 @@ def _log_partitions(
     def row_by_row(batch_size: int | None) -> Array:
         return jax.lax.map(of_row, (multipliers.T, left, right), batch_size=batch_size)
 
-    if len(energies) > 1:
+    if len(energies) > 1 or prod(sizes) <= _FEW_STATES:
         return row_by_row(max(_CHUNK_CELLS // prod(sizes), 1))
     # Where only the main effects differ between rows, all partition functions are one matrix product.
     tops = jax.lax.stop_gradient((left.max(axis=1), jnp.max(energies), right.max(axis=1)))

@@ -57,6 +57,12 @@ def log_partition(factors: Sequence[Factors], sizes: tuple[int, ...]) -> Float[A
     >>> round(float(jnp.exp(log_partition([agree], (2, 2)))), 3)
     8.0
     """
+    energies = state_energies(factors, sizes)
+    return jax.nn.logsumexp(energies, where=possible_states(sizes, constraints(factors)))
+
+
+def state_energies(factors: Sequence[Factors], sizes: tuple[int, ...]) -> Float[Array, " states"]:
+    """The energy of every state, with the last variable changing fastest. Impossible cells are not counted."""
     if prod(sizes) > MAX_STATES:
         raise ValueError(f"There are {prod(sizes):,} states, and at most {MAX_STATES:,} can be enumerated.")
     grids = (_coefficient_grid(batch.dense(), sizes) for batch in potentials(factors))
@@ -66,7 +72,7 @@ def log_partition(factors: Sequence[Factors], sizes: tuple[int, ...]) -> Float[A
     for batch in tallies(factors):
         levels = jnp.full(len(sizes), -1).at[batch.variables[0]].set(batch.levels[0])
         energies += take(batch.weights[0], state_tallies(sizes, levels))
-    return jax.nn.logsumexp(energies, where=possible_states(sizes, constraints(factors)))
+    return energies
 
 
 @partial(jax.jit, static_argnames="sizes")

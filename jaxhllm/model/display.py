@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from html import escape
 
 from jaxhllm.data.variables import Variables
-from jaxhllm.model.report import Report
+from jaxhllm.model.report import NO_FIT, Report
 
 _MOST_TERMS = 40
 _METHODS = {
@@ -72,6 +72,8 @@ def _parts(
 
 
 def _method(report: Report) -> str:
+    if report.learner == NO_FIT.learner:
+        return "with weights that were set or transformed, so no fit vouches for them"
     loss = f"{report.loss} loss, objective {report.objective:.6f}"
     settings = ", ".join(
         f"{name} {value if isinstance(value, str) else format(value, '.6g')}"

@@ -10,7 +10,6 @@ import pandas as pd
 
 from jaxhllm.data.frames import TableLike, as_frame
 from jaxhllm.data.variables import Variables
-from jaxhllm.factors.tensors import Factors
 from jaxhllm.inference.engine import SWEEPS, Engine, Likelihoods, Method
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.hidden import engine_for
@@ -19,6 +18,7 @@ from jaxhllm.model.answers import Estimate, like_rows
 from jaxhllm.model.evidence import Evidence, Given
 from jaxhllm.model.queries import Columns
 from jaxhllm.model.scoring import pseudo_log_prob
+from jaxhllm.model.structure import FixedFactors
 
 
 class Distribution(eqx.Module):
@@ -28,7 +28,7 @@ class Distribution(eqx.Module):
     """The columns."""
     nodes: Variables = eqx.field(static=True)
     """All that the factors refer to: the columns, and then any hidden variables."""
-    factors: tuple[Factors, ...]
+    factors: FixedFactors
 
     def log_prob(
         self, rows: TableLike, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-import equinox as eqx
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
@@ -22,7 +21,7 @@ from jaxhllm.model.distribution import Distribution
 from jaxhllm.model.exchange import to_networkx, write_uai
 from jaxhllm.model.nodes import columns_of, hidden_of, with_hidden
 from jaxhllm.model.queries import Columns
-from jaxhllm.model.report import Report
+from jaxhllm.model.report import NO_FIT, Report
 from jaxhllm.model.storage import read_parts, write_model
 from jaxhllm.model.strengths import strengths
 from jaxhllm.model.structure import FixedFactors, scopes, with_table
@@ -45,14 +44,20 @@ class Model(Distribution):
     ([('party', 'vote')], ('Clinton', 'Dole'))
     """
 
-    report: Report = eqx.field(static=True)
-
     def __init__(
         self, variables: Variables, factors: Sequence[Factors], report: Report, nodes: Variables | None = None
     ) -> None:
         self.variables = columns_of(variables)
         self.nodes = with_hidden(self.variables, hidden_of(nodes or variables))
-        self.factors, self.report = FixedFactors(factors), replace(report, ignored=dict(variables.ignored))
+        self.factors = FixedFactors(factors, replace(report, ignored=dict(variables.ignored)))
+
+    def __hash__(self) -> int:
+        return hash(self.nodes)
+
+    @property
+    def report(self) -> Report:
+        """The record of the fit. Once the weights have been edited or have passed through JAX, it claims nothing."""
+        return self.factors.report
 
     @property
     def lam(self) -> float:
@@ -214,7 +219,7 @@ class Model(Distribution):
             add: Whether to add the table to the term's own. By default it replaces that.
 
         Returns:
-            A new model. Its report is this model's, unchanged.
+            A new model. Its report claims nothing, since no fit chose its weights.
 
         >>> import jaxhllm as hllm
         >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
@@ -228,7 +233,7 @@ class Model(Distribution):
                 f"The table for {term!r} has shape {table.shape}, but the levels call for {shape}. "
                 "Give one axis for each column, in the order named, and use vmap for a table per row."
             )
-        return Model(self.nodes, with_table(self.factors, positions, table, add=add), self.report)
+        return Model(self.nodes, with_table(self.factors, positions, table, add=add), NO_FIT)
 
     def encode(self, rows: TableLike) -> Int[np.ndarray, "rows variables"]:
         """Rows as the integer codes that `traceable` takes.

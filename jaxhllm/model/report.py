@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from math import nan
 from typing import Any
 
 
@@ -98,3 +99,7 @@ class Report:
     """For each column, the share of the observations that lack it."""
     fitted_sample: Any = field(default=None, repr=False, compare=False)
     """The rows themselves, kept only for a survey or the pseudo-likelihood. They are never saved."""
+
+
+# The report of weights that no fit chose, or that have changed since.
+NO_FIT = Report(learner="none", objective=nan, converged=False, loss="none", observations=0.0)

@@ -1,8 +1,9 @@
 """Keep a model's structure static and its weights as the only leaves, and edit its tables."""
 
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,21 @@ from jaxtyping import Float
 from jaxhllm._util.arrays import AnyArray
 from jaxhllm.factors.tensors import Factors, Potentials, TableFactors
 from jaxhllm.factors.terms import Term
+from jaxhllm.model.report import NO_FIT, Report
 
 _WEIGHTS = ("tables", "weights")
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """A report and the weights that it is about. All are equal, so that `jit` does not tell models apart by them."""
+
+    report: Report = field(compare=False)
+    weights: list[weakref.ref] = field(compare=False)
+
+    def report_of(self, weights: Sequence[Any]) -> Report:
+        same = [id(own()) for own in self.weights if own() is not None] == list(map(id, weights))
+        return self.report if same and self.weights else NO_FIT
 
 
 @jax.tree_util.register_pytree_node_class
@@ -22,25 +36,35 @@ class FixedFactors(tuple[Factors, ...]):
 
     Elimination needs the factors' variables while it is traced, and `grad` takes only floats. So all other
     arrays travel in the pytree's definition, as shapes and bytes that `jit` can hash.
+
+    The report stays with the very arrays that it is about. A tree that is rebuilt from others has `NO_FIT`.
     """
+
+    report: Report
+
+    def __new__(cls, factors: Iterable[Factors], report: Report = NO_FIT) -> Self:
+        fixed = super().__new__(cls, factors)
+        fixed.report = report
+        return fixed
 
     def tree_flatten(self) -> tuple[list[Any], Hashable]:
         weights, structure = [], []
         for batch in self:
-            parts = {field.name: getattr(batch, field.name) for field in fields(batch)}
+            parts = {part.name: getattr(batch, part.name) for part in fields(batch)}
             weights += [part for name, part in parts.items() if name in _WEIGHTS]
             indices = [None if name in _WEIGHTS else _hashable(part) for name, part in parts.items()]
             structure.append((type(batch), *indices))
-        return weights, tuple(structure)
+        described = [] if self.report.learner == NO_FIT.learner else list(map(weakref.ref, weights))
+        return weights, (tuple(structure), _Origin(self.report, described))
 
     @classmethod
-    def tree_unflatten(cls, structure: Any, weights: Sequence[Any]) -> FixedFactors:
-        unused = iter(weights)
+    def tree_unflatten(cls, definition: Any, weights: Sequence[Any]) -> FixedFactors:
+        (structure, origin), unused = definition, iter(weights)
 
         def part(index: tuple[tuple[int, ...], bytes, type] | None) -> Any:
             return next(unused) if index is None else np.frombuffer(*index[1:]).reshape(index[0])
 
-        return cls(kind(*map(part, indices)) for kind, *indices in structure)
+        return cls((kind(*map(part, indices)) for kind, *indices in structure), origin.report_of(weights))
 
 
 def _hashable(array: AnyArray) -> tuple[tuple[int, ...], bytes, type]:

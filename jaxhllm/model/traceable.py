@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhllm._util.arrays import AnyArray, namespace
 from jaxhllm.data.variables import MISSING, Variables
@@ -23,6 +24,8 @@ from jaxhllm.model.queries import Columns, check_draws, kept_positions
 
 # One code for each variable, and -1 where it is unknown.
 Evidence = Int[AnyArray, " variables"] | None
+# A state for each Gibbs chain.
+Starts = Int[AnyArray, "count variables"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,7 @@ class Traceable:
     A level's code is its place in `model.levels`. All queries are exact, except `sample` with `sweeps`.
     Compiled code cannot raise, so a code that is out of range or evidence that is impossible gives NaN, or
     states of -1. Evidence in a NumPy array is known while tracing, and makes a wide model narrower; traced
-    evidence does not.
+    evidence does so only under `observing`.
 
     >>> import jaxhllm as hllm
     >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
@@ -45,6 +48,27 @@ class Traceable:
 
     variables: Variables
     factors: Sequence[Factors]
+    observed: Bool[np.ndarray, " variables"] | None = None
+
+    def observing(self, columns: Columns | Bool[np.ndarray, " columns"]) -> Self:
+        """The same queries where these columns, and no others, are given. Their codes may then be traced.
+
+        Only the other columns need be eliminated, so this serves models that are too wide as a whole.
+
+        Args:
+            columns: Names, or a NumPy array with a boolean for each column.
+
+        Returns:
+            Queries that ignore the codes of all other columns, and give NaN for a -1 in these.
+        """
+        visible, observed = columns_of(self.variables), np.zeros(len(self.variables), bool)
+        if isinstance(columns, np.ndarray | jax.Array) and columns.dtype.kind == "b":
+            if isinstance(columns, Tracer) or np.shape(columns) != (len(visible),):
+                raise ValueError(f"A mask needs {len(visible)} booleans that are known while tracing.")
+            observed[: len(visible)] = columns
+        else:
+            observed[list(kept_positions(visible, columns))] = True
+        return replace(self, observed=observed)
 
     def energy(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
         """The log-probability of complete rows, up to a constant. It works at any size.
@@ -55,11 +79,12 @@ class Traceable:
         Returns:
             A number for each row.
         """
-        return self._per_row(self._graph.energy, codes, 0)
+        return self._per_row(self._graph.energy, codes)
 
     def log_partition(self) -> Float[Array, ""]:
         """The log of the constant that makes the probabilities sum to one."""
-        return self._log_weights(self._evidence(None))[0]
+        whole = replace(self, observed=None)
+        return whole._log_weights(whole._evidence(None))[0]
 
     def log_prob(
         self, codes: Int[AnyArray, "*rows variables"], *, incomplete: bool = False
@@ -73,8 +98,23 @@ class Traceable:
         Returns:
             A number for each row.
         """
-        weights = self._per_row(self._log_weights, codes, MISSING) if incomplete else self.energy(codes)
+        weights = (
+            self._observed_weights(codes) if incomplete or self.observed is not None else self.energy(codes)
+        )
         return weights - self.log_partition()
+
+    def conditional_log_prob(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
+        """The log-probability of the columns that are not observed, given those that are. It needs `observing`.
+
+        Args:
+            codes: Complete rows of codes from `model.encode`, with any leading axes.
+
+        Returns:
+            A number for each row.
+        """
+        if self.observed is None:
+            raise ValueError("Say which columns are given first: traceable.observing(columns).")
+        return self.energy(codes) - self._observed_weights(codes)
 
     def pseudo_log_prob(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
         """The sum over columns of `log p(column given all others)`. It works at any size.
@@ -86,7 +126,7 @@ class Traceable:
             A number for each row.
         """
         return self._per_row(
-            lambda rows: pseudo_log_likelihood(self.factors, rows, self.variables.sizes), codes, 0
+            lambda rows: pseudo_log_likelihood(self.factors, rows, self.variables.sizes), codes
         )
 
     def marginal(self, columns: Columns, given: Evidence = None) -> Float[Array, " *levels"]:
@@ -100,7 +140,7 @@ class Traceable:
             Probabilities, with an axis for each column in the order asked.
         """
         keep, codes = kept_positions(self.variables, columns), self._evidence(given)
-        logs = _eliminate(self._merged, codes, keep)[1].result[..., 0]
+        logs = self._eliminate(self._merged, codes, keep)[1].result[..., 0]
         return jnp.where(self._possible(codes, logs), jax.nn.softmax(logs, axis=None), jnp.nan)
 
     def marginals(self, given: Evidence = None) -> Float[Array, "variables levels"]:
@@ -114,7 +154,7 @@ class Traceable:
         """
         codes, sizes = self._evidence(given), self.variables.sizes
         graph = self._merged
-        found = _plan(graph, codes)
+        found = _plan(graph, self._unknown(codes))
         tables = row_tables(graph, found, codes)
 
         def log_weight(fields: Array) -> Array:
@@ -140,7 +180,7 @@ class Traceable:
             A scalar, in nats.
         """
         codes = self._evidence(given)
-        eliminated = _eliminate(self._merged, codes, keep_cliques=True)[1]
+        eliminated = self._eliminate(self._merged, codes, keep_cliques=True)[1]
         return jnp.where(self._possible(codes, eliminated.result), eliminated.entropy()[0], jnp.nan)
 
     def most_probable(self, given: Evidence = None) -> Int[Array, " variables"]:
@@ -155,7 +195,13 @@ class Traceable:
         return self._states(self._merged, self._evidence(given), None, 1)[0]
 
     def sample(
-        self, key: PRNGKeyArray, count: int, given: Evidence = None, *, sweeps: int | None = None
+        self,
+        key: PRNGKeyArray,
+        count: int,
+        given: Evidence = None,
+        *,
+        sweeps: int | None = None,
+        start: Starts = None,
     ) -> Int[Array, "count variables"]:
         """Draw rows.
 
@@ -165,6 +211,8 @@ class Traceable:
             given: One code for each column, and -1 where it is unknown.
             sweeps: If given, the rows are the ends of Gibbs chains of this length, the first half of which
                 is annealing. That works at any size. By default the draws are exact.
+            start: The states from which the chains go on, with no annealing, as in persistent contrastive
+                divergence. Cells that are given replace theirs, and cells of -1 start at random.
 
         Returns:
             A row of codes for each draw.
@@ -172,22 +220,42 @@ class Traceable:
         check_draws(count, len(self.variables))
         graph, codes = self._graph, self._evidence(given)
         if sweeps is None:
+            if start is not None:
+                raise ValueError("start is where Gibbs chains begin. Pass sweeps too.")
             return self._states(self._merged, codes, key, count)
         first_key, key = jax.random.split(key)
         dtype, colours = graph.values.dtype, schedule(graph)
-        support = FactorGraph.of(constraints(self.factors), graph.sizes)
-        states = self._states(
-            replace(support, values=jnp.asarray(support.values, dtype)), codes, first_key, count
-        ).T
+        states = self._first_states(codes, first_key, count, start).T
         values, free = jax.lax.stop_gradient(graph.values), (codes.T == MISSING) & (states >= 0)
         base, zeros = jnp.zeros((sum(graph.sizes), 1), dtype), jnp.zeros(count, dtype)
 
         def advance(step: Array, chains: Chains) -> Chains:
             uniforms = jax.random.uniform(jax.random.fold_in(key, step), states.shape, dtype)
-            power = jnp.minimum(1, 2 * (step + 1) / sweeps).astype(dtype)
+            power = jnp.minimum(1, 2 * (step + 1) / (sweeps if start is None else 1)).astype(dtype)
             return sweep(colours, values, chains, free, base, power, uniforms)
 
         return jax.lax.fori_loop(0, sweeps, advance, Chains(states, zeros, zeros)).states.T
+
+    def _first_states(self, codes: AnyArray, key: PRNGKeyArray, count: int, start: Starts) -> Array:
+        """Possible states that agree with the evidence, or states of -1 if there are none."""
+        sizes, dtype = np.array([self.variables.sizes], np.int32), self._graph.values.dtype
+        if cells := constraints(self.factors):
+            support = FactorGraph.of(cells, self.variables.sizes)
+            states = self._states(
+                replace(support, values=jnp.asarray(support.values, dtype)), codes, key, count
+            )
+        else:
+            drawn = jax.random.randint(key, (count, sizes.size), 0, sizes, jnp.int32)
+            states = jnp.where(
+                self._possible(codes, np.zeros(1)), jnp.where(codes < 0, drawn, codes), MISSING
+            )
+        if start is None:
+            return states
+        if np.shape(start)[:-1] != (count,):
+            raise ValueError(f"start has shape {np.shape(start)}. Give a row for each of the {count} chains.")
+        start = self._as_rows(start)
+        states = jnp.where((codes == MISSING) & (start != MISSING) & (states >= 0), start, states)
+        return jnp.where(self._in_range(start, MISSING)[:, None], states, MISSING)
 
     # Not cached: a tracer would leak from one of the caller's traces into the next.
     @property
@@ -202,13 +270,42 @@ class Traceable:
     def _merged(self) -> FactorGraph:
         return merged(self._graph)
 
+    def _unknown(self, codes: Int[AnyArray, "rows variables"]) -> Bool[np.ndarray, " variables"]:
+        """The variables that may be missing, as far as is known while tracing."""
+        if isinstance(codes, np.ndarray):
+            return (codes == MISSING).any(axis=0)
+        return np.ones(len(self.variables), bool) if self.observed is None else ~self.observed
+
+    def _masked(self, rows: Int[AnyArray, "rows variables"]) -> Int[AnyArray, "rows variables"]:
+        """Without the codes that are not observed. A gap among the others is put out of range."""
+        if self.observed is None:
+            return rows
+        xp = namespace(rows)
+        return xp.where(self.observed[None], xp.where(rows == MISSING, MISSING - 1, rows), MISSING)
+
+    def _eliminate(
+        self,
+        graph: FactorGraph,
+        codes: Int[AnyArray, "rows variables"],
+        keep: Sequence[int] = (),
+        **options: Any,
+    ) -> tuple[Plan, Elimination]:
+        found = _plan(graph, self._unknown(codes), keep)
+        return found, eliminate(row_tables(graph, found, codes), found, **options)
+
+    def _observed_weights(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
+        rows = self._masked(self._as_rows(codes))
+        return jnp.where(self._in_range(rows, MISSING), self._log_weights(rows), jnp.nan).reshape(
+            codes.shape[:-1]
+        )
+
     def _log_weights(self, codes: Int[AnyArray, "rows variables"]) -> Float[Array, " rows"]:
         graph = self._merged
-        found, eliminated = _eliminate(graph, codes)
+        found, eliminated = self._eliminate(graph, codes)
         return eliminated.result + graph.energy(_outside(found, codes))
 
     def _states(self, graph: FactorGraph, codes: AnyArray, key: PRNGKeyArray | None, count: int) -> Array:
-        found, eliminated = _eliminate(
+        found, eliminated = self._eliminate(
             graph, codes, reduction=maximum if key is None else log_sum, keep_cliques=True
         )
         uniforms = (
@@ -227,17 +324,19 @@ class Traceable:
     def _in_range(self, codes: Int[AnyArray, "rows variables"], lowest: int) -> Any:
         return ((codes >= lowest) & (codes < np.array([self.variables.sizes]))).all(axis=1)
 
-    def _per_row(self, score: Any, codes: Int[AnyArray, "*rows variables"], lowest: int) -> Array:
-        """`score` of each row, or NaN where a code is below `lowest` or past its column's last level."""
+    def _per_row(self, score: Any, codes: Int[AnyArray, "*rows variables"]) -> Array:
+        """`score` of each row, or NaN where a code is missing or past its column's last level."""
         rows = self._as_rows(codes)
-        return jnp.where(self._in_range(rows, lowest), score(rows), jnp.nan).reshape(codes.shape[:-1])
+        return jnp.where(self._in_range(rows, 0), score(rows), jnp.nan).reshape(codes.shape[:-1])
 
     def _evidence(self, given: Evidence) -> Int[AnyArray, "1 variables"]:
         if given is None:
+            if self.observed is not None and self.observed.any():
+                raise ValueError("Some columns are observed, so pass their codes as given.")
             return np.full((1, len(self.variables)), MISSING, np.int32)
         if np.ndim(given) != 1:
             raise ValueError("given must be an array with one code for each column. Use vmap for several.")
-        return self._as_rows(given)
+        return self._masked(self._as_rows(given))
 
     def _as_rows(self, codes: Int[AnyArray, "*rows variables"]) -> Int[AnyArray, "rows variables"]:
         columns = len(columns_of(self.variables))
@@ -255,7 +354,7 @@ class HiddenTraceable(Traceable):
     """Codes and states are those of the columns alone. In `marginals` the hidden variables follow them."""
 
     def energy(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
-        return self._per_row(self._summed, codes, 0)
+        return self._per_row(self._summed, codes)
 
     def pseudo_log_prob(self, codes: Int[AnyArray, "*rows variables"]) -> Float[Array, "*rows"]:
         sizes = np.array(self._columns.sizes)
@@ -272,7 +371,7 @@ class HiddenTraceable(Traceable):
 
             return len(sizes) * self._summed(rows) - jax.lax.map(log_total, np.arange(len(sizes))).sum(axis=0)
 
-        return self._per_row(score, codes, 0)
+        return self._per_row(score, codes)
 
     def entropy(self, given: Evidence = None) -> Float[Array, ""]:
         """It lists all states of the columns, as `most_probable` does, so both need a small model."""
@@ -285,9 +384,15 @@ class HiddenTraceable(Traceable):
         return jnp.where(jnp.isnan(shares).any(), MISSING, state)
 
     def sample(
-        self, key: PRNGKeyArray, count: int, given: Evidence = None, *, sweeps: int | None = None
+        self,
+        key: PRNGKeyArray,
+        count: int,
+        given: Evidence = None,
+        *,
+        sweeps: int | None = None,
+        start: Starts = None,
     ) -> Int[Array, "count variables"]:
-        return super().sample(key, count, given, sweeps=sweeps)[:, : len(self._columns)]
+        return super().sample(key, count, given, sweeps=sweeps, start=start)[:, : len(self._columns)]
 
     @property
     def _columns(self) -> Variables:
@@ -296,7 +401,7 @@ class HiddenTraceable(Traceable):
     def _summed(self, codes: Int[AnyArray, "rows variables"]) -> Array:
         """The energy of rows with all their columns. Only the hidden variables need be eliminated."""
         graph = self._graph
-        found = _plan(graph, np.where(np.arange(len(graph.sizes)) < len(self._columns), 0, MISSING)[None])
+        found = _plan(graph, np.arange(len(graph.sizes)) >= len(self._columns))
         return eliminate(row_tables(graph, found, codes), found).result + graph.energy(codes)
 
     def _in_range(self, codes: Int[AnyArray, "rows variables"], lowest: int) -> Any:
@@ -308,25 +413,17 @@ class HiddenTraceable(Traceable):
         return namespace(rows).pad(rows, widths, constant_values=MISSING)
 
 
-def _plan(graph: FactorGraph, codes: Int[AnyArray, "rows variables"], keep: Sequence[int] = ()) -> Plan:
-    unknown = (codes == MISSING).any(axis=0) if isinstance(codes, np.ndarray) else np.ones(len(graph.sizes))
+def _plan(graph: FactorGraph, unknown: Bool[np.ndarray, " variables"], keep: Sequence[int] = ()) -> Plan:
     # An observed variable may stay free, and one must if all are observed.
     free = as_bits([*np.flatnonzero(unknown).tolist(), *keep]) or 1
     found = plan(graph, free, keep)
     if found is None:
         raise ValueError(
             f"An exact answer needs tables of more than {MAX_CELLS:,} cells, because the columns are "
-            "too densely linked. Use pseudo_log_prob or sample(..., sweeps=200), or the model's own "
-            "methods outside jit."
+            "too densely linked. Use observing(columns), pseudo_log_prob or sample(..., sweeps=200), or "
+            "the model's own methods outside jit."
         )
     return found
-
-
-def _eliminate(
-    graph: FactorGraph, codes: Int[AnyArray, "rows variables"], keep: Sequence[int] = (), **options: Any
-) -> tuple[Plan, Elimination]:
-    found = _plan(graph, codes, keep)
-    return found, eliminate(row_tables(graph, found, codes), found, **options)
 
 
 def _outside(found: Plan, codes: Int[AnyArray, "rows variables"]) -> Array:

@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.linalg import helmert
-from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
 import jaxhllm as hllm
-from jaxhllm.conditional import HierarchicalCRF, crf
+from jaxhllm.conditional import HierarchicalCRF
 from tests.oracles import states_of
 
 SIZES = (2, 3, 2)
@@ -134,18 +133,12 @@ def test_chosen_penalties_beat_independent_labels_and_feature_terms_help():
     assert full.score(*test) > independent.score(*test)
 
 
-def test_predictions_are_the_joint_mode_and_the_marginals(monkeypatch):
+def test_predictions_are_the_joint_mode_and_the_marginals():
     model = HierarchicalCRF(feature_terms=True, **FIXED).fit(X, Y)
     joint = np.exp([model.model_at(row).log_prob(STATES) for row in X[:20]])
     np.testing.assert_array_equal(model.predict(X[:20]), STATES[joint.argmax(axis=1)])
     marginal = joint.reshape(-1, *SIZES).sum(axis=(1, 3))
     np.testing.assert_allclose(model.predict_proba(X[:20])[1], marginal)
-
-    monkeypatch.setattr(crf, "_EXACT_CELLS", 1)
-    sampled = clone(model).fit(X, Y)
-    assert not sampled.exact_
-    np.testing.assert_array_equal(sampled.predict(X[:20]), model.predict(X[:20]))
-    assert np.abs(sampled.predict_proba(X[:20])[1] - marginal).mean() < 0.05
 
 
 def test_names_labels_and_awkward_columns(tmp_path):

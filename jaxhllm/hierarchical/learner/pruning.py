@@ -16,7 +16,7 @@ from jaxhllm._util.compiling import jit
 from jaxhllm.data.observations import Observations
 from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term, faces, in_order
-from jaxhllm.hierarchical.export import to_factors
+from jaxhllm.hierarchical.factors import to_factors
 from jaxhllm.hierarchical.objective import Objective
 from jaxhllm.hierarchical.precision import ROUGH
 from jaxhllm.hierarchical.scores import appearances
@@ -125,7 +125,7 @@ def _estimates(refit: _Refit, terms: list[Term]) -> list[float]:
     """What dropping each term would add to the deviance, judged from the term's margin with no refit."""
     (iterate,), design = refit.state.iterates, refit.state.design
     encoding, rows = design.encoding, iterate.problem.rows
-    factors = to_factors(design, iterate.problem.layout, iterate.params, terms)
+    factors = to_factors(design, iterate.problem.layout, iterate.problem.objective, iterate.params, terms)
     tables, estimates = dict(unpack_tables(potentials(factors), encoding.variables.sizes)), []
     for term in terms:
         table = tables[encoding.in_table(term)]
