@@ -14,7 +14,7 @@ from jaxhllm.data.declarations import Declarations
 from jaxhllm.data.kinds import Reading, Tally, nominal, read_column
 from jaxhllm.data.variables import Variables, distinct_labels, plain
 
-ASKED = "named in ignore="
+ASKED, COUNTS = "named in ignore=", "the counts of the rows"
 
 
 class Column(NamedTuple):
@@ -110,14 +110,24 @@ def read_columns(
     )
 
 
-def warn_of_ignored(ignored: Mapping[Hashable, str]) -> None:
-    """One warning for all the columns that were left out unasked."""
-    if unasked := {name: reason for name, reason in ignored.items() if reason != ASKED}:
-        warn(
+def warn_of_guesses(ignored: Mapping[Hashable, str], like_counts: Sequence[Hashable]) -> None:
+    """One warning for the columns that were left out unasked, and for variables that have a name of counts."""
+    notes = [
+        f"Took {name!r} as the counts of the rows. If it is a variable, name it in numeric=."
+        for name, reason in ignored.items()
+        if reason == COUNTS
+    ]
+    if unasked := {name: reason for name, reason in ignored.items() if reason not in (ASKED, COUNTS)}:
+        notes.append(
             f"Left out {_with_reasons(unasked)}. To keep a column, name it in nominal= or numeric=. To leave it "
-            "out without this warning, name it in ignore=.",
-            UserWarning,
+            "out without this warning, name it in ignore=."
         )
+    notes += [
+        f"Took {name!r} as a variable. If it says how often each row occurs, pass counts={name!r}."
+        for name in like_counts
+    ]
+    if notes:
+        warn(" ".join(notes), UserWarning)
 
 
 def _with_reasons(ignored: Mapping[Hashable, str]) -> str:

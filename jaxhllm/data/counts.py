@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxhllm.data.variables import listed, plain
+from jaxhllm.data.identifiers import without_row_numbers
+from jaxhllm.data.variables import FEWEST_IDENTIFIERS, MAX_NOMINAL_NUMBERS, listed, plain
 
 # The name of a column, or one number for each row.
 type CountsLike = Any
@@ -37,24 +38,53 @@ def is_count_name(name: Hashable) -> bool:
 
 def likely_counts(frame: pd.DataFrame) -> Hashable:
     """The column that makes this a table of counts, or None. Its cells must not be taken for observations."""
-    for name in frame.columns if frame.shape[1] > 1 else ():
-        word = str(name).lower()
-        usual, of_groups = word in COUNT_NAMES, word in _GROUP_SIZE_NAMES and name == frame.columns[-1]
-        if not (usual or of_groups) or frame[name].dtype.kind not in "iuf" or not frame[name].count():
+    for name in named_like_counts(frame):
+        word, column = str(name).lower(), frame[name]
+        others = without_row_numbers(frame.drop(columns=[name]))
+        try:
+            sizes, distinct = others.nunique(), not others.duplicated().any()
+        except TypeError:
+            # What cannot be a label is not the side of a table of counts.
             continue
-        column, others = frame[name], frame.drop(columns=name)
-        if usual and column.max() >= 20 and column.nunique() > len(frame) / 4:
-            return name
+        usual, cells = word in COUNT_NAMES, prod(sizes.tolist())
+        varied = usual and column.max() >= 20 and column.nunique() > len(frame) / 4
         # Of columns lettered a, b, c and so on, one is n by chance.
         plausible = word not in ("n", "0", "size", "len") or column.max() >= 10
         # Rows of many columns are all distinct by chance, unless they fill much of the table of all cells.
-        if (
-            plausible
-            and (usual or prod(others.nunique()) <= 10 * len(frame))
-            and not others.duplicated().any()
-        ):
+        listed_once = plausible and distinct and (usual or cells <= 10 * len(frame))
+        if len(sizes) and (varied or listed_once) and (word == "freq" or _label_cells(others, sizes, column)):
             return name
     return None
+
+
+def named_like_counts(frame: pd.DataFrame) -> list[Hashable]:
+    """The columns of numbers, none of them negative, that have a name of counts."""
+    return [
+        name
+        for name in (frame.columns if frame.shape[1] > 1 else ())
+        if (str(name).lower() in COUNT_NAMES or (is_count_name(name) and name == frame.columns[-1]))
+        and frame[name].dtype.kind in "iuf"
+        and frame[name].count()
+        and frame[name].min() >= 0
+    ]
+
+
+def is_r_table(frame: pd.DataFrame, counts: Hashable) -> bool:
+    """Whether this is what R makes of a contingency table: each cell once, with a whole number under Freq."""
+    values = frame[counts].to_numpy(float, na_value=np.nan)
+    others = without_row_numbers(frame.drop(columns=[counts]))
+    return counts == "Freq" and are_whole(values) and not others.duplicated().any()
+
+
+def _label_cells(others: pd.DataFrame, sizes: pd.Series, counts: pd.Series) -> bool:
+    """Whether the other columns are the sides of a table. If they are measurements, the counts are one more."""
+    if len(sizes) == 1 or (counts == 1).mean() > 0.5:
+        # Rows of measurements that are counted mostly occur once.
+        return True
+    if sizes.max() >= FEWEST_IDENTIFIERS and sizes.max() > len(others) / 2:
+        return False
+    numbers = np.array([dtype.kind in "iufmM" for dtype in others.dtypes])
+    return bool((sizes[numbers] <= MAX_NOMINAL_NUMBERS).all()) or prod(sizes.tolist()) <= 100 * len(others)
 
 
 def split_counts(frame: pd.DataFrame, counts: CountsLike) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:

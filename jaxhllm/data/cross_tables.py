@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jaxhllm.data.counts import ROUNDING, is_count_name, is_total
 from jaxhllm.data.frames import TableLike, as_frame
+from jaxhllm.data.identifiers import is_measure_name, is_row_names, without_row_numbers
 from jaxhllm.data.variables import FEWEST_IDENTIFIERS, MANY_LEVELS, MAX_LEVELS, Variables
 
 # Rating scales end here, so larger numbers are more likely counts than answers.
@@ -45,7 +46,7 @@ def cross_table(table: TableLike, across: Hashable = None) -> pd.Series:
         from jaxhllm.data.csv_file import read_csv
 
         table = read_csv(table, row_names=True, cross_table=True)
-    frame = as_frame(table)
+    frame = _without_numbering(as_frame(table))
     numbered = isinstance(frame.columns, pd.RangeIndex)
     cells = frame if numbered or _has_labels(frame.index) else _indexed_by_leading_columns(frame)
     if _numbers(cells) is None:
@@ -73,6 +74,7 @@ def labelled_counts(frame: pd.DataFrame, known: Variables | None = None) -> pd.S
     if known is not None:
         on_axes = both_named and None not in known.places_in([*frame.index.names, *frame.columns.names])
         return cross_table(frame) if on_axes else None
+    whole_frame, frame = frame, _without_numbering(frame)
     if not 2 <= len(frame) <= MAX_LEVELS + 1 or _numbers(frame.iloc[:, -2:]) is None:
         return None
     labelled = _has_labels(frame.index) or isinstance(frame.columns, pd.RangeIndex)
@@ -105,6 +107,8 @@ def labelled_counts(frame: pd.DataFrame, known: Variables | None = None) -> pd.S
         levels = map(cells.index.get_level_values, range(cells.index.nlevels))
         by_text = any(level.dtype.kind == "O" for level in levels) and values.max() > 1
         doubtful = whole and ((varied and (few_rows or by_text)) or (few_rows and by_text))
+        numbered = frame is not whole_frame
+        doubtful = doubtful and (labelled or _has_sides(cells.index, numbered)) and not _has_measures(cells)
     if doubtful:
         raise ValueError(
             "This may be a cross-table of counts, or a table with a row for each observation. If its cells are "
@@ -112,6 +116,32 @@ def labelled_counts(frame: pd.DataFrame, known: Variables | None = None) -> pd.S
             "NAME on the command line. If not, pass counts=[1] * len(table), or --counts ''."
         )
     return None
+
+
+def _without_numbering(frame: pd.DataFrame) -> pd.DataFrame:
+    """A first column of row numbers is not the side of a cross-table."""
+    first = frame.iloc[:, :1]
+    numbered = frame.shape[1] > 2 and is_row_names(frame.columns[0]) and without_row_numbers(first).empty
+    return frame.iloc[:, 1:] if numbered and first.iloc[0, 0] in (0, 1) else frame
+
+
+def _has_sides(labels: pd.Index, numbered: bool) -> bool:
+    """Whether leading columns label the rows as a cross-table's do: crossed with each other, and numbers in order."""
+    levels = [labels.get_level_values(level) for level in range(labels.nlevels)]
+    if len(levels) > 1:
+        return not any(level.is_unique for level in levels)
+    return labels.dtype.kind == "O" or (
+        not numbered and (labels.is_monotonic_increasing or labels.is_monotonic_decreasing)
+    )
+
+
+def _has_measures(cells: pd.DataFrame) -> bool:
+    """Whether some column cannot be the counts of a level: it is named like a measurement, or it counts up by one."""
+    return any(
+        (len(str(name)) > 1 and is_measure_name(name))
+        or (len(column) > 4 and (column.diff().iloc[1:] == 1).all())
+        for name, column in cells.items()
+    )
 
 
 def _has_labels(index: pd.Index) -> bool:

@@ -1,6 +1,6 @@
 """What users say about their columns: `ordinal=`, `nominal=`, `numeric=` and `ignore=`."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -25,26 +25,36 @@ class Declarations:
         """From an object that has the four as attributes."""
         return cls(*(getattr(options, option.name) for option in fields(cls)))
 
+    def names(self, columns: Sequence[Hashable]) -> list[Hashable]:
+        """Those of these columns that any keyword names."""
+        known = Variables(tuple(columns), ())
+        places = {place for _, _, place in self._entries(known)}
+        return list(known.named(sorted(places - {None})))  # pyright: ignore[reportArgumentType]
+
     def by_column(self, columns: Sequence[Hashable]) -> tuple[dict[int, str], dict[int, Sequence[Hashable]]]:
         """By position, the keyword that names each declared column, and the levels that `ordinal` lists."""
         known, keywords, orders, faults = Variables(tuple(columns), ()), {}, {}, []
+        for keyword, name, place in self._entries(known):
+            if place is None:
+                faults.append(f"{keyword}= names {name!r}, which is no column (columns: {listed(columns)}).")
+            elif keywords.setdefault(place, keyword) != keyword:
+                faults.append(f"Column {name!r} is in both {keywords[place]}= and {keyword}=.")
+            elif (
+                keyword == "ordinal" and isinstance(self.ordinal, Mapping) and self.ordinal[name] is not None
+            ):
+                orders[place] = list(self.ordinal[name])
+        if faults:
+            raise ValueError(" ".join([*faults, "Check the names."]))
+        return keywords, orders
+
+    def _entries(self, known: Variables) -> Iterator[tuple[str, Any, int | None]]:
+        """Each keyword with each name that it gives, and that column's position."""
         for keyword in (option.name for option in fields(self)):
             given = getattr(self, keyword)
             single = isinstance(given, str) or not isinstance(given, Iterable)
             names = [given] if single or (isinstance(given, tuple) and given in known.names) else given
             for name in () if given is None else names:
-                place = known.find(name) if isinstance(name, Hashable) else None
-                if place is None:
-                    faults.append(
-                        f"{keyword}= names {name!r}, which is no column (columns: {listed(columns)})."
-                    )
-                elif keywords.setdefault(place, keyword) != keyword:
-                    faults.append(f"Column {name!r} is in both {keywords[place]}= and {keyword}=.")
-                elif keyword == "ordinal" and isinstance(given, Mapping) and given[name] is not None:
-                    orders[place] = list(given[name])
-        if faults:
-            raise ValueError(" ".join([*faults, "Check the names."]))
-        return keywords, orders
+                yield keyword, name, known.find(name) if isinstance(name, Hashable) else None
 
 
 NO_DECLARATIONS = Declarations()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable
 
 import numpy as np
+import pandas as pd
 
 from jaxhllm.data.scales import Numbers
 
@@ -12,13 +13,15 @@ _ROW_NAMES = re.compile(r"row_?(names?|numbers?|num|no|id)|unnamed_0(_\d+)?|_?in
 _ID = re.compile(
     r"(.*_)?(ids?|uid|uuid|serial|seqn|identifier)(_\d+)?|id_.*|id(no|nr|num|number|code)|"
     r"(case|user|resp|respondent|hh|p|subj|subject|person|patient|student|record|obs)_?(id|no|nr|num|number)|"
-    r"subj|subject|person|patient|participant|respondent"
+    r"subj|subject|person|patient|participant|respondent|(.*_)?nr|"
+    r"(?!.*(acid|aid|bid|[ck]id|grid|mid|oid|pid|uid|lid|vid|brid)$)(.*_)?[a-z]+id"
 )
 # Measurements have such names too, so they mark an ID only where the values hardly repeat.
-_MAYBE_ID = re.compile(r"(.*_)?(idx|key|no|nr|ssn|phone)(_\d+)?|index|case|obs|row|record|number|[a-z]+id")
-_TIME = re.compile(
-    r"(.*_)?(t|times?|years?|yr|date|days?|weeks?|months?|quarter|qtr|period|hours?|minutes?|seconds?|age|"
-    r"season|trend|wave|timestamp)(_.*|\d+)?"
+_MAYBE_ID = re.compile(r"(.*_)?(idx|key|no|ssn|phone)(_\d+)?|index|case|obs|row|record|number|[a-z]id")
+_MEASURE = re.compile(
+    r"(.*_)?(times?|years?|yr|date|days?|weeks?|months?|quarter|qtr|period|hours?|minutes?|seconds?|age|season|"
+    r"trend|wave|timestamp|weight|wt|height|length|width|depth|elevation|area|volume|dist|distance|speed|temp|"
+    r"temperature|dose|score|rate|income|price|cost|gdp|pop|population)(_.*|\d+)?|t"
 )
 # Fewer distinct whole numbers than this may well be measurements, even if they leave no gap.
 _FEWEST_SERIAL_NUMBERS = 100
@@ -45,9 +48,27 @@ def is_id_name(name: Hashable, *, distinct: bool) -> bool:
     return bool(_ID.fullmatch(words) or (distinct and _MAYBE_ID.fullmatch(words)))
 
 
+def is_measure_name(name: Hashable) -> bool:
+    """Whether this is the name of a time or of another usual measurement."""
+    # R calls unnamed row numbers X, and people call an axis x.
+    return name == "x" or _MEASURE.fullmatch(words_of(name)) is not None
+
+
+def without_row_numbers(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame without the columns whose names and distinct numbers show that they only number its rows."""
+    numbering = [
+        name
+        for name, dtype in frame.dtypes.items()
+        if dtype.kind in "iu"
+        and (is_row_names(name) or is_id_name(name, distinct=False))
+        and frame[name].is_unique
+    ]
+    return frame.drop(columns=numbering) if numbering else frame
+
+
 def are_serial_numbers(name: Hashable, numbers: Numbers) -> bool:
     """Whether these whole numbers, none of which repeats, lie too close for that to be chance. Times may."""
-    if _TIME.fullmatch(words_of(name)) or _YEARS[0] <= numbers.min() <= numbers.max() <= _YEARS[1]:
+    if is_measure_name(name) or _YEARS[0] <= numbers.min() <= numbers.max() <= _YEARS[1]:
         return False
     if numbers.min() in (0, 1) and np.ptp(numbers) == len(numbers) - 1:
         return True

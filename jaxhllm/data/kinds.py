@@ -13,7 +13,7 @@ from jaxhllm.data.bins import Bins
 from jaxhllm.data.cuts import FEWEST_IN_BIN, bin_starts, number_of_bins
 from jaxhllm.data.identifiers import are_serial_numbers, is_id_name, is_row_names
 from jaxhllm.data.label_order import plain_order
-from jaxhllm.data.scales import Numbers, Scale
+from jaxhllm.data.scales import Numbers, Scale, is_date_text
 from jaxhllm.data.spelling import Lookup
 from jaxhllm.data.variables import (
     FEWEST_IDENTIFIERS,
@@ -28,7 +28,8 @@ from jaxhllm.data.variables import (
 )
 
 # Among many levels, one is rare with fewer observations than this, or a smaller share.
-_RARE_COUNT, _RARE_SHARE = 5, 1e-3
+_RARE_COUNT, _RARE_SHARE = 5, 0.002
+_MOST_COMMON_LEVELS = 250
 # A column is left out if its common levels would hold less than this share.
 _LEAST_COMMON_SHARE = 0.2
 # Many distinct whole numbers may be codes only with this many observations for each.
@@ -229,10 +230,13 @@ def _numeric(tally: Tally, few_bins: bool) -> Reading:
 def _merged(tally: Tally) -> Reading | str:
     """A column of very many labels, with one level for its rare ones."""
     common = tally.observations >= max(_RARE_COUNT, _RARE_SHARE * tally.total)
-    common[np.argsort(-tally.observations, kind="stable")[MAX_LEVELS - 1 :]] = False
+    common[np.argsort(-tally.observations, kind="stable")[_MOST_COMMON_LEVELS:]] = False
     if tally.observations[common].sum() < _LEAST_COMMON_SHARE * tally.total:
-        words = np.mean([len(str(label).split()) for label in tally.labels[:100]])
-        return "free text" if words >= 4 else "an ID" if tally.hardly_repeats else "labels that hardly repeat"
+        if np.mean([len(str(label).split()) for label in tally.labels[:100]]) >= 4:
+            return "free text"
+        if is_date_text(tally.labels[0]):
+            return "dates whose format is in doubt; convert them with pd.to_datetime"
+        return "an ID" if len(tally.labels) == tally.rows else "labels that hardly repeat"
     declared = len(tally.dtype.categories) if tally.is_categorical else 0
     if np.count_nonzero(~common) < 2 and max(declared, len(tally.labels)) <= MAX_LEVELS:
         return nominal(tally)

@@ -16,11 +16,17 @@ Form = Literal["plain", "decimal", "date", "time", "period", "text"]
 
 _MOST_DECIMALS = 8
 _NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
-# Only a year of four digits tells a date from a code such as 10-11-12.
-_DATE_TEXT = re.compile(
-    r"(\d{4}([-/.]\d\d?){1,2}|(\d\d?[-/.]){2}\d{4}|\d\d?[ -][A-Za-z]{3,9}[ -]\d{4}|[A-Za-z]{3,9} \d\d?,? \d{4})"
-    r"([ T]\d\d?:.*)?"
+# A short year is a year only between slashes or points. 10-11-12 may be a code.
+_DAY_AND_MONTH = re.compile(r"\d\d?([-/.])\d\d?\1(\d{4}|(?<!-)\d\d)(?P<time>[ T]\d\d?:.*)?")
+_OTHER_DATE = re.compile(
+    r"(\d{4}-\d\d|\d{4}([-/.]\d\d?){2}|\d\d?[ -][A-Za-z]{3,9}[ -]\d{4}|[A-Za-z]{3,9} \d\d?,? \d{4})([ T]\d\d?:.*)?"
 )
+# pandas guesses none of these.
+_DATE_FORMATS = {
+    r"\d{4} [A-Z][a-z]{2}": "%Y %b",
+    r"[A-Z][a-z]{2} \d{4}": "%b %Y",
+    r"\d\d?-[A-Z][a-z]{2}-\d\d": "%d-%b-%y",
+}
 
 
 @dataclass(frozen=True)
@@ -85,16 +91,10 @@ class Scale:
     @classmethod
     def _of_text(cls, texts: pd.Index) -> Scale | None:
         """Dates that are all written in one format, which leaves no doubt about day and month."""
-        if not _DATE_TEXT.fullmatch(texts[0]):
-            return None
-        # A first day of 1 lets pandas guess either order without a warning.
-        ambiguous = re.fullmatch(r"\d\d?([-/.])\d\d?(\1\d{4}.*)", texts[0])
-        example = f"01{ambiguous[1]}01{ambiguous[2]}" if ambiguous else texts[0]
-        guesses = (guess_datetime_format(example, first) for first in (False, True)[: 1 + bool(ambiguous)])
         fitting = [
             guess
-            for guess in guesses
-            if guess and pd.to_datetime(texts, format=guess, errors="coerce", utc=True).notna().all()
+            for guess in _date_formats(texts[0])
+            if pd.to_datetime(texts, format=guess, errors="coerce", utc=True).notna().all()
         ]
         if len(fitting) != 1:
             return None
@@ -167,6 +167,22 @@ class Scale:
             summer = np.ones(len(moments), bool)
             moments = moments.tz_localize(self.zone, ambiguous=summer, nonexistent="shift_forward")
         return _counted(moments.tz_convert(None), unit)
+
+
+def is_date_text(label: Any) -> bool:
+    return isinstance(label, str) and bool(_date_formats(label))
+
+
+def _date_formats(text: str) -> list[str]:
+    """The formats that a date which is written like this may have."""
+    if found := _DAY_AND_MONTH.fullmatch(text):
+        clock = guess_datetime_format(f"2000-01-01{found['time'] or ''}")
+        year = "%Y" if len(found[2]) == 4 else "%y"
+        orders = [("%m", "%d", year), ("%d", "%m", year)] + [("%y", "%m", "%d")] * (year == "%y")
+        return [found[1].join(order) + clock.removeprefix("%Y-%m-%d") for order in orders] if clock else []
+    if _OTHER_DATE.fullmatch(text):
+        return list(filter(None, [guess_datetime_format(text)]))
+    return [spelled for pattern, spelled in _DATE_FORMATS.items() if re.fullmatch(pattern, text)]
 
 
 def _as_index(labels: Any) -> pd.Index:

@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxhllm.data.columns import Column, read_columns, warn_of_ignored
+from jaxhllm.data.columns import COUNTS, Column, read_columns, warn_of_guesses
 from jaxhllm.data.counts import (
     COUNT_NAMES,
     CountsLike,
     is_count_name,
+    is_r_table,
     likely_counts,
+    named_like_counts,
     refuse_last_row_of_totals,
     split_counts,
     without_totals,
@@ -69,7 +71,14 @@ def read_table(
     """
     if isinstance(table, Dataset):
         return table
-    frame, amounts = _rows_and_counts(table, counts, variables)
+    frame = as_frame(table, variables)
+    declared = declarations.names(list(frame.columns))
+    guessed = _unnamed_counts(frame, declared, variables) if counts is None else None
+    # A column of numbers that is declared a variable is not a column of a cross-table's cells.
+    is_rows = any(frame[name].dtype.kind in "iuf" for name in declared if name != frame.columns[0])
+    frame, amounts = _rows_and_counts(
+        table, frame, counts if guessed is None else guessed, variables, is_rows
+    )
     if not amounts.any():
         cause = "has no rows" if len(frame) == 0 else "has only counts of zero"
         raise ValueError(f"The table {cause}. Pass at least one observation.")
@@ -93,6 +102,8 @@ def read_table(
         # Gaps in a column that is left out drop no row, and the rows that are dropped add no level.
         found = read(kept, skipped=found.ignored)
     gaps = [missing == "level" and bool(kept[column.cells == MISSING].any()) for column in found.columns]
+    if guessed is not None:
+        found.ignored[guessed] = COUNTS
     variables = found.variables(gaps)
     # The one-byte integers of a sparse matrix are our own, and would overflow in users' hands.
     variables = replace(variables, dtypes={}) if hasattr(table, "tocsc") else variables
@@ -101,7 +112,13 @@ def read_table(
         if column.name in found.as_codes:
             alone = Variables((column.name,), (found.as_codes[column.name] + (None,) * gap,))
             possible_codes[column.name] = alone.levels[0], _encoded(alone, [column], kept, 0.0).codes[:, 0]
-    warn_of_ignored(variables.ignored)
+    doubtful = named_like_counts(frame) if counts is None and guessed is None else []
+    doubtful = [
+        name
+        for name in doubtful
+        if name not in declared and name in variables.bins and str(name).lower() in COUNT_NAMES
+    ]
+    warn_of_guesses(variables.ignored, doubtful)
     return with_frequencies(replace(dataset, possible_codes=possible_codes))
 
 
@@ -148,21 +165,27 @@ def require_complete(codes: Int[np.ndarray, "rows variables"], variables: Variab
         )
 
 
-def _rows_and_counts(
-    table: TableLike, counts: CountsLike, known: Variables | None
-) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:
-    """The columns of labels and each row's count, wherever the table keeps its counts."""
-    frame = as_frame(table, known)
-    if counts is None:
-        counts = likely_counts(frame)
-        if counts is not None and known is None:
-            raise ValueError(
-                f"Column {counts!r} seems to hold counts. Pass counts={counts!r}, or make it a pandas "
-                "Categorical if it is a variable."
-            )
+def _unnamed_counts(frame: pd.DataFrame, declared: list[Hashable], known: Variables | None) -> Hashable:
+    """The column of counts where `counts=` names none, or None. Where that is in doubt it raises."""
+    if known is not None:
         # Held-out rows may come as a table of counts, whose count column is none of the variables.
-        counts = None if known is not None and counts in known.names else counts
-    elif np.ndim(counts) == 1:
+        taken = [name for name, reason in known.ignored.items() if reason == COUNTS and name in frame.columns]
+        name = taken[0] if taken else likely_counts(frame)
+        return name if taken or (name not in known.names and name not in known.ignored) else None
+    name = likely_counts(frame.drop(columns=[name for name in declared if is_count_name(name)]))
+    if name is None or is_r_table(frame, name):
+        return name
+    raise ValueError(
+        f"Column {name!r} seems to hold counts. Pass counts={name!r}, or name it in numeric= or nominal= if it "
+        "is a variable."
+    )
+
+
+def _rows_and_counts(
+    table: TableLike, frame: pd.DataFrame, counts: CountsLike, known: Variables | None, is_rows: bool
+) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:
+    """The columns of labels and each row's count, wherever the table keeps its counts. `frame` is the table's."""
+    if np.ndim(counts) == 1:
         # Only a DataFrame has an index to match.
         counts = counts if isinstance(table, pd.DataFrame) else np.asanyarray(counts)
         counts = _column_that_holds(frame, counts)
@@ -178,7 +201,7 @@ def _rows_and_counts(
     only_counts = np.ndim(counts) == 0 and list(frame.columns) == [counts] and None not in frame.index.names
     if only_counts or isinstance(table, pd.Series):
         frame, counts = frame.set_axis(["count"], axis=1), None
-    if counts is None and (cells := labelled_counts(frame, known)) is not None:
+    if counts is None and not is_rows and (cells := labelled_counts(frame, known)) is not None:
         frame, counts = as_frame(cells.index.to_frame(index=False)), cells.to_numpy()
     frame, weights = split_counts(frame, counts)
     frame, weights = without_totals(frame, weights)
