@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def new_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="jaxhllm", description="Learn which categorical columns interact, and query them.")
+    parser = _Parser(prog="jaxhllm", description="Learn which columns of a table interact, and query them.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -32,7 +32,7 @@ def new_parser() -> argparse.ArgumentParser:
         return added
 
     learners = ", ".join(_LEARNERS)
-    fit = command("fit", "learn a model from a CSV file, and print its terms")
+    fit = command("fit", "learn a model from a table, and print its terms")
     _add_table(fit)
     fit.add_argument("--learner", choices=_LEARNERS, metavar="NAME", help=f"{learners} (default: the first)")
     fit.add_argument("--lam", type=float, help="the penalty's strength (default: by held-out score)")
@@ -44,7 +44,7 @@ def new_parser() -> argparse.ArgumentParser:
     survey.add_argument("--strata", metavar="COLUMN", help="the column that names each row's stratum")
     survey.add_argument("--clusters", metavar="COLUMN", help="the column that names each row's cluster")
 
-    compare = command("compare", "fit several learners to a CSV file, and score them on held-out rows")
+    compare = command("compare", "fit several learners to a table, and score them on held-out rows")
     _add_table(compare)
     compare.add_argument(
         "--learners", nargs="+", choices=_LEARNERS, metavar="NAME", help=f"any of {learners}"
@@ -61,12 +61,16 @@ def new_parser() -> argparse.ArgumentParser:
         learning.add_argument(
             "--cross-table", metavar="NAME", help="the cells are counts, and NAME's levels head the columns"
         )
-        _add_list(learning, "--drop", "COLUMN", "leave these columns out")
-        _add_list(learning, "--bin", "COLUMN[=BINS]", "cut numbers into levels: age, age=3 or age=35,55")
+        kinds = learning.add_argument_group("for columns whose types mislead")
+        _add_list(kinds, "--ordinal", "COLUMN[=LEVELS]", "ordered levels: grade or grade=low,mid,high")
+        _add_list(kinds, "--nominal", "COLUMN", "unrelated labels, even if they are numbers")
+        _add_list(kinds, "--numeric", "COLUMN", "measurements, even if they have few values")
+        _add_list(kinds, "--ignore", "COLUMN", "leave these columns out", "--drop")
+        _add_list(kinds, "--bin", "COLUMN[=BINS]", "cut numbers into levels: age, age=3 or age=35,55")
     _add_file(fit, "--save", "save the model")
     _add_file(fit, "--plot", "draw the terms, as .png, .svg or .pdf")
 
-    score = command("score", "print the mean log-probability of a CSV file's rows")
+    score = command("score", "print the mean log-probability of a table's rows")
     _add_table(score)
     score.add_argument("--weights", metavar="COLUMN", help="the column of sampling weights")
     score.add_argument("--pseudo", action="store_true", help="use the pseudo-log-likelihood")
@@ -81,13 +85,14 @@ def new_parser() -> argparse.ArgumentParser:
     query.add_argument("--most-probable", action="store_true", help="print the most probable row instead")
 
     for asking in (sample, query):
-        _add_list(asking, "--given", "COLUMN=LEVEL", "condition on these values")
+        _add_list(asking, "--given", "COLUMN=LEVEL", "condition on these values, or on a range: age=30..40")
         _add_file(asking, "--output", "write to this file instead")
     return parser
 
 
 def _add_table(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=os.path.expanduser, help="a CSV file, which may be compressed")
+    parser.add_argument("data", type=os.path.expanduser, help="a CSV, Parquet or Excel file")
+    parser.add_argument("--sheet", metavar="NAME", help="the sheet of a workbook (default: its first)")
     parser.add_argument("--counts", metavar="COLUMN", help="the column that says how often each row occurs")
     doubts = parser.add_argument_group("for a file that is ambiguous")
     _add_list(doubts, "--na", "LABEL", "the labels that mean a missing value ('' for none)")
@@ -96,8 +101,8 @@ def _add_table(parser: argparse.ArgumentParser) -> None:
     doubts.add_argument("--encoding", default="utf-8-sig", help="such as cp1252 (default: UTF-8)")
 
 
-def _add_list(parser: Any, flag: str, metavar: str, summary: str) -> None:
-    parser.add_argument(flag, action="extend", nargs="+", metavar=metavar, help=summary)
+def _add_list(parser: Any, flag: str, metavar: str, summary: str, *aliases: str) -> None:
+    parser.add_argument(flag, *aliases, action="extend", nargs="+", metavar=metavar, help=summary)
 
 
 def _add_file(parser: argparse.ArgumentParser, flag: str, summary: str) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,15 @@ import pandas as pd
 
 import jaxhllm as hllm
 from jaxhllm import plots
-from jaxhllm.data.counts import likely_counts, split_counts, without_totals
+from jaxhllm.data.bins import Bins
+from jaxhllm.data.columns import COUNTS
+from jaxhllm.data.counts import is_count_name, is_r_table, likely_counts, split_counts, without_totals
 from jaxhllm.data.cross_tables import cross_table
-from jaxhllm.data.csv_file import read_csv
-from jaxhllm.data.prepare import DEFAULT_BINS, Bins, bin_columns
+from jaxhllm.data.files import PARQUET, read_file
+from jaxhllm.data.prepare import DEFAULT_BINS, Cuts, bin_columns
 from jaxhllm.data.spelling import Lookup
 from jaxhllm.data.variables import find_column, listed
+from jaxhllm.io.archive import replacing
 from jaxhllm.io.csv import write_csv
 from jaxhllm.io.loading import load
 from jaxhllm.model.display import as_text
@@ -46,7 +49,7 @@ def fit(options: Namespace) -> None:
         chosen = {option: value for option, value in chosen.items() if option in taken}
     table, counts = _training_rows(options)
     chosen |= {option: find_column(chosen[option], table.columns) for option in _DESIGN if option in chosen}
-    model = learner(table, counts=counts, **chosen)
+    model = learner(table, counts=counts, **chosen, **_kinds(options, table))
     # Files come first, so that a reader who closes the pipe does not lose them.
     if options.save:
         model.save(options.save)
@@ -60,14 +63,16 @@ def compare(options: Namespace) -> None:
     """Print the held-out scores of several learners."""
     table, counts = _training_rows(options)
     chosen = _given_options(options, "learners", "cross_validate", "missing", "seed")
-    print(hllm.graphs.compare(table, counts=counts, **chosen))
+    print(hllm.graphs.compare(table, counts=counts, **chosen, **_kinds(options, table)))
 
 
 def score(options: Namespace) -> None:
     """Print the mean log-probability of a file's rows, or write each row with its own."""
     model = _load_model(options.model)
     table = _read(options, levels=model.levels)
-    rows, counts = without_totals(*split_counts(table, _counts(options, table)))
+    others = [name for name, reason in model.report.ignored.items() if reason != COUNTS]
+    column = _counts(options, table, [*model.kinds, *others])
+    rows, counts = without_totals(*split_counts(table, column))
     weights = counts * _weights(options, table)
     if not weights.any():
         raise ValueError(f"{options.data} has no observations to score.")
@@ -121,40 +126,58 @@ def _training_rows(options: Namespace) -> tuple[pd.DataFrame | pd.Series, Any]:
             raise ValueError(
                 "--cross-table counts the cells. Leave out --counts, --bin and any survey design."
             )
-        table = _read(options, drop=options.drop or (), row_names=True, cross_table=True)
+        table = _read(options, drop=options.ignore or (), row_names=True, cross_table=True)
         return cross_table(table, options.cross_table), None
-    table = _read(options, drop=options.drop or ())
-    counts = _counts(options, table)
+    table = _read(options, drop=options.ignore or ())
+    declared = [_assignment(text, table.columns)[0] for text in options.ordinal or ()]
+    counts = _counts(options, table, [*declared, *(options.nominal or ()), *(options.numeric or ())])
     bins = dict(_bins(request, table.columns) for request in options.bin or ())
     if bins:
         # Bins are of equal size in the population that the rows stand for.
         table = bin_columns(
             table, bins=bins, counts=split_counts(table, counts)[1] * _weights(options, table)
         )
-    return table, np.ones(len(table)) if options.counts == "" else counts
+    # Their cells went unread, but the model lists them as left out.
+    table = table.assign(**dict.fromkeys(options.ignore or (), np.nan))
+    return table, np.ones(len(table)) if options.counts == "" else options.counts and counts
+
+
+def _kinds(options: Namespace, table: pd.DataFrame | pd.Series) -> dict[str, Any]:
+    """The keywords that overrule the types of the table's columns."""
+    is_counts = isinstance(table, pd.Series)
+    kinds = _given_options(options, "nominal", "numeric", *() if is_counts else ["ignore"])
+    orders = (
+        _assignment(text, table.index.names if is_counts else table.columns) for text in options.ordinal or ()
+    )
+    return kinds | {"ordinal": {name: levels.split(",") if levels else None for name, levels in orders}}
 
 
 def _read(options: Namespace, **extra: Any) -> pd.DataFrame:
-    return read_csv(
+    return read_file(
         options.data,
         na=options.na,
         decimal=options.decimal,
         header=options.header,
         encoding=options.encoding,
+        sheet=options.sheet,
         **extra,
     )
 
 
-def _counts(options: Namespace, table: pd.DataFrame) -> Hashable:
+def _counts(options: Namespace, table: pd.DataFrame, variables: Sequence[Hashable]) -> Hashable:
     """The column of counts, or None. Taking a contingency table's cells for observations would be wrong."""
     if options.counts is not None:
         return find_column(options.counts, table.columns) if options.counts else None
     design = [find_column(name, table.columns) for name in _given_options(options, *_DESIGN).values()]
-    if (column := likely_counts(table.drop(columns=design))) is not None:
+    known = Lookup(variables)
+    cells = table.drop(
+        columns=[*design, *(name for name in table if is_count_name(name) and known.find(name) is not None)]
+    )
+    if (column := likely_counts(cells)) is not None and not is_r_table(cells, column):
         raise ValueError(
             f"Column {column!r} seems to hold counts. Pass --counts {column}, or --counts '' if not."
         )
-    return None
+    return column
 
 
 def _weights(options: Namespace, table: pd.DataFrame) -> np.ndarray:
@@ -166,6 +189,10 @@ def _weights(options: Namespace, table: pd.DataFrame) -> np.ndarray:
 def _write(table: pd.DataFrame, file: str | None) -> None:
     if file in (None, "-"):
         write_csv(table, sys.stdout)
+    elif Path(file).suffix.lower() in PARQUET:
+        bins = {name: str for name, dtype in table.dtypes.items() if isinstance(dtype, pd.IntervalDtype)}
+        with replacing(file) as stream:
+            table.astype(bins).rename(columns=str).to_parquet(stream, index=False)
     else:
         with open(file, "w", encoding="utf-8", newline="") as stream:
             write_csv(table, stream)
@@ -198,7 +225,7 @@ def _assignment(text: str, columns: Any) -> tuple[Hashable, str]:
     return find_column(name, columns), text[len(name) + 1 :]
 
 
-def _bins(request: str, columns: Any) -> tuple[Hashable, Bins]:
+def _bins(request: str, columns: Any) -> tuple[Hashable, Cuts]:
     """The column and bins of one --bin, such as age, age=3 or age=35,55."""
     name, wanted = _assignment(request, columns)
     try:
@@ -219,7 +246,26 @@ def _given(assignments: Iterable[str], model: Model) -> dict[Hashable, Any]:
         if not (level or gap) or given.setdefault(name, level or None) != (level or None):
             raise ValueError(f"--given needs exactly one level for column {name!r}, as in {name}=LEVEL.")
     # A number stands for its bin.
-    return bin_columns(pd.DataFrame([given]), like=model).iloc[0].to_dict()
+    given = bin_columns(pd.DataFrame([given]), like=model).iloc[0].to_dict()
+    for name, bins in model.variables.bins.items():
+        if len(ends := str(given.get(name)).split("..")) == 2:
+            given[name] = _range(name, ends, bins)
+    return given
+
+
+def _range(name: Hashable, ends: list[str], bins: Bins) -> pd.Interval:
+    """The closed interval of LOW..HIGH. An end that is left out is that of the column."""
+    try:
+        numbers = [
+            bins.scale.numbers([end]) if end else own
+            for end, own in zip(ends, (bins.least[:1], bins.greatest[-1:]), strict=True)
+        ]
+        low, high = (bins.scale.means(number.astype(float))[0] for number in numbers)
+        return pd.Interval(low, high, "both")
+    except ValueError:
+        raise ValueError(
+            f"--given {name}={'..'.join(ends)} is no range of that column. Give LOW..HIGH."
+        ) from None
 
 
 def _load_model(file: str) -> Model:

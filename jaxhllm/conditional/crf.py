@@ -22,6 +22,7 @@ from jaxhllm.conditional.model import conditional_parts, constant_model, for_eac
 from jaxhllm.conditional.saving import read_parameters, require_scaling, write_estimator
 from jaxhllm.conditional.scaling import Scaling
 from jaxhllm.conditional.tuning import tune
+from jaxhllm.data.declarations import Declarations
 from jaxhllm.data.matrices import read_weights
 from jaxhllm.data.survey import read_survey
 from jaxhllm.data.table import Dataset, with_features
@@ -90,7 +91,9 @@ class HierarchicalCRF(MultiLabelClassifier):
         labels, weights = self._label_table(y, len(features)), read_weights(sample_weight, len(features))
         for _, column in labels.items():
             require_discrete(column, MAX_NOMINAL_NUMBERS)
-        dataset = with_features(read_survey(labels, weights), features)
+        dataset = with_features(
+            read_survey(labels, weights, declarations=Declarations(nominal=list(labels))), features
+        )
         scaling = Scaling.standard(features, dataset.counts)
         dataset = replace(dataset, features=(features - scaling.centre) / scaling.scale)
         if max(dataset.variables.sizes) == 1:

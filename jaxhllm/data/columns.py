@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from jaxhllm._util.messages import warn
 from jaxhllm.data.counts import are_whole
 from jaxhllm.data.declarations import Declarations
+from jaxhllm.data.identifiers import is_row_names
 from jaxhllm.data.kinds import Reading, Tally, nominal, read_column
 from jaxhllm.data.variables import Variables, distinct_labels, plain
 
@@ -108,6 +109,24 @@ def read_columns(
     return found._replace(
         ignored={name: ignored[name] for name in map(plain, frame.columns) if name in ignored}
     )
+
+
+def are_codes(frame: pd.DataFrame) -> bool:
+    """Whether an array with these columns would be read as integer codes."""
+    ones = np.ones(len(frame))
+    return all(_tally(Column.of(name, column), ones, ones).fits_as_codes for name, column in frame.items())
+
+
+def reasons_to_ignore(frame: pd.DataFrame, declarations: Declarations) -> dict[Hashable, str]:
+    """Why `read_columns` would leave each column out, without the work of binning the floats."""
+    keywords, ones, ignored = declarations.by_column(list(frame.columns))[0], np.ones(len(frame)), {}
+    for place, (name, column) in enumerate(frame.items()):
+        if keywords.get(place) == "ignore":
+            ignored[name] = ASKED
+        elif place not in keywords and (column.dtype.kind != "f" or is_row_names(name) or not column.count()):
+            reading = read_column(_tally(Column.of(name, column), ones, ones), None, few_bins=True)
+            ignored |= {name: reading} if isinstance(reading, str) else {}
+    return ignored
 
 
 def warn_of_guesses(ignored: Mapping[Hashable, str], like_counts: Sequence[Hashable]) -> None:

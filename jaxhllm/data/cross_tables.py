@@ -31,7 +31,7 @@ def cross_table(table: TableLike, across: Hashable = None) -> pd.Series:
     `fit` recognises a `pd.crosstab` unaided. Use this where that is in doubt, as in a saved file.
 
     Args:
-        table: A data frame, a 2-D array or the path of a CSV file. The levels that run down are in its index,
+        table: A data frame, a 2-D array or the path of a file. The levels that run down are in its index,
             or else in its leading columns. Rows and columns of totals are left out, and empty cells count zero.
         across: The name of the variable whose levels head the columns, if the table lacks it.
 
@@ -43,9 +43,9 @@ def cross_table(table: TableLike, across: Hashable = None) -> pd.Series:
     {('f', 'yes'): 30, ('f', 'no'): 10, ('m', 'yes'): 10, ('m', 'no'): 30}
     """
     if isinstance(table, str | os.PathLike):
-        from jaxhllm.data.csv_file import read_csv
+        from jaxhllm.data.files import read_file
 
-        table = read_csv(table, row_names=True, cross_table=True)
+        table = read_file(table, row_names=True, cross_table=True)
     frame = _without_numbering(as_frame(table))
     numbered = isinstance(frame.columns, pd.RangeIndex)
     cells = frame if numbered or _has_labels(frame.index) else _indexed_by_leading_columns(frame)

@@ -30,13 +30,14 @@ def read_csv(
     levels: Mapping[Hashable, Sequence[Hashable]] | None = None,
     row_names: bool = False,
     cross_table: bool = False,
+    sheet: str | None = None,
 ) -> pd.DataFrame:
     """Read a table as people and spreadsheets save it, or say what in it is ambiguous.
 
     Spellings such as "Yes" and "yes" become one label, and a warning lists them.
 
     Args:
-        file: A CSV file, which may be compressed as .gz, .bz2 or .xz.
+        file: A CSV file, which may be compressed as .gz, .bz2 or .xz, or an Excel workbook.
         drop: Columns to leave out, whatever they hold.
         na: The labels that mean a missing value. By default that is worked out from the file.
         decimal: The decimal mark, "." or ",". By default the file's numbers show it.
@@ -45,6 +46,7 @@ def read_csv(
         levels: A model's `levels`. A cell that spells one of them is that level.
         row_names: Whether a first column that has no name becomes the index.
         cross_table: Whether the cells are counts, so that numbers may head columns and totals may end them.
+        sheet: The name of a workbook's sheet. The default is its first.
 
     Returns:
         A DataFrame of text, numbers and booleans, with NaN where a value is missing.
@@ -58,26 +60,30 @@ def read_csv(
     if header is not None and not (isinstance(header, int) and header >= 1):
         raise ValueError(f"header={header!r} is not a line number. The first line is 1.")
     try:
-        sheet = read_sheet(
-            Path(file).expanduser(), encoding, header, parse_numbers=na is None and decimal != ","
+        found = read_sheet(
+            Path(file).expanduser(),
+            encoding,
+            header,
+            parse_numbers=na is None and decimal != ",",
+            worksheet=sheet,
         )
         cells, index = (
-            _without_empty_rows(list(map(Column.of, sheet.names, sheet.columns, strict=True))),
+            _without_empty_rows(list(map(Column.of, found.names, found.columns, strict=True))),
             None,
         )
         first = next((column for column in cells if column.name or column.tally), cells[0])
         if row_names and not first.name:
             cells.remove(first)
             index = pd.Index(first.texts).take(first.codes)
-        columns = _named_columns(cells, sheet.header_line)
+        columns = _named_columns(cells, found.header_line)
         if header is None and index is None and not cross_table:
-            _check_header(columns, sheet.header_line)
-            _check_ends(columns, sheet.header_line)
+            _check_header(columns, found.header_line)
+            _check_ends(columns, found.header_line)
         names = [column.name for column in columns]
         dropped = {find_column(name, names) for name in ([drop] if isinstance(drop, str) else drop)}
         values, merged = interpret(
             [column for column in columns if column.name not in dropped],
-            sheet,
+            found,
             na=None if na is None else {na} if isinstance(na, str) else set(map(str, na)),
             decimal=decimal,
             levels=levels or {},

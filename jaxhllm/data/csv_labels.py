@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxhllm.data.scales import is_date_text
 from jaxhllm.data.spelling import Lookup, folded, narrow, tidy
-from jaxhllm.data.variables import listed
+from jaxhllm.data.variables import FEWEST_IDENTIFIERS, MAX_NOMINAL_NUMBERS, listed
 from jaxhllm.io.csv import Sheet, unguarded
 
 # Only programs write these, and only for a value that they lack.
@@ -27,6 +28,7 @@ _SHORT_WORDS = {"no", "ok", "ja", "si", "sí"}
 _INITIALS = ({"y", "n"}, {"t", "f"}, {"m", "f"})
 _GENOTYPE = re.compile(r"(([a-z])\2)+")
 _CODE = re.compile(r"[A-Z]{2,5}")
+_UNIT = re.compile(r"([$€£¥₹%])")
 # Among more distinct numbers than this, 1.1 and 1.10 are measurements and not codes.
 _MOST_CODES = 60
 
@@ -35,7 +37,7 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     """A leading zero, a 16th digit or a bare exponent (1E5) makes a code, which stays text."""
     whole = rf"(?:0|[1-9][0-9]{{0,14}}|[1-9][0-9]{{0,2}}(?:[{thousands} '\u2019][0-9]{{3}}){{1,4}})"
     fraction = rf"(?:{whole}[{decimal}][0-9]*|[{decimal}][0-9]+)"
-    return re.compile(rf"[+-]?(?:{whole}(?:[eE][+-][0-9]+)?|{fraction}(?:[eE][+-]?[0-9]+)?)")
+    return re.compile(rf"[+-]?(?:{whole}(?:[eE][+-][0-9]+)?|{fraction}(?:[eE][+-]?[0-9]+)?|[Ii]nf(?:inity)?)")
 
 
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
@@ -110,7 +112,7 @@ def interpret(
     # R quotes every label and leaves a missing value bare, which settles what NA means.
     from_r = na is None and sheet.quotes_words and any("NA" in column.raw for column in columns)
 
-    values, merged, names, known_levels = {}, [], Lookup(levels), list(levels.values())
+    values, merged, faults, names, known_levels = {}, [], [], Lookup(levels), list(levels.values())
     for column, by_mark in zip(columns, readings, strict=True):
         if column.measurements is not None:
             values[column.name] = pd.Index(column.measurements)
@@ -119,18 +121,28 @@ def interpret(
         known = set() if place is None else {level for level in known_levels[place] if isinstance(level, str)}
         if from_r:
             column = replace(column, raw=["" if raw == "NA" else raw for raw in column.raw])
-        if by_mark and known.isdisjoint(column.texts):
-            meaning = _choose_numbers(column, by_mark, shown_marks, sheet.separator)
-        elif levels and place is None:
-            # The model ignores this column, so nothing in it is worth refusing.
-            meaning = {text: text for text in column.tally}
-        else:
-            doubtful = _MAYBE_MISSING - known - ({"NA"} if from_r else set())
-            missing = (
-                na if na is not None else doubtful if levels else _missing(column, doubtful, shown_missing)
-            )
-            meaning = _as_labels(column, set(missing), known)
-            merged += _merged_spellings(column, meaning)
+        doubtful = _MAYBE_MISSING - known - ({"NA"} if from_r else set())
+        try:
+            if by_mark and known.isdisjoint(column.texts):
+                meaning = _choose_numbers(column, by_mark, shown_marks, sheet.separator)
+            elif levels and place is None:
+                # The model ignores this column, so nothing in it is worth refusing.
+                meaning = {text: text for text in column.tally}
+            elif _is_dates_or_names(column):
+                meaning = {text: text for text in column.tally.keys() - (doubtful if na is None else na)}
+            else:
+                missing = (
+                    na
+                    if na is not None
+                    else doubtful
+                    if levels
+                    else _missing(column, doubtful, shown_missing)
+                )
+                meaning = _as_labels(column, set(missing), known)
+                merged += _merged_spellings(column, meaning)
+        except ValueError as error:
+            faults.append(str(error))
+            continue
         # A model's level is kept even if it has stray spaces, or looks like a missing value.
         kept = {level: level for level in known.difference(na or ())}
         meaning = {**meaning, **kept}
@@ -139,7 +151,17 @@ def interpret(
             for raw, text in zip(column.raw, column.texts, strict=True)
         ]
         values[column.name] = _spread(cells, column.codes)
+    if faults:
+        raise ValueError("\n".join(faults))
     return values, merged
+
+
+def _is_dates_or_names(column: Column) -> bool:
+    """Whether the texts are dates, or nearly all distinct. Their spellings then need no merging, and NA is a gap."""
+    texts = column.tally.keys() - _MAYBE_MISSING
+    if len(texts) >= FEWEST_IDENTIFIERS and len(texts) > 0.9 * sum(column.tally[text] for text in texts):
+        return True
+    return len(texts) > MAX_NOMINAL_NUMBERS and all(map(is_date_text, sorted(texts)[:: len(texts) // 10]))
 
 
 def _merged_spellings(column: Column, labels: Mapping[str, Hashable]) -> list[str]:
@@ -168,6 +190,13 @@ def _as_numbers(
     else:
         texts = [text for text in column.tally if text not in na]
     plain = texts if all(map(str.isascii, texts)) else list(map(narrow, texts))
+    if (
+        len(texts) > MAX_NOMINAL_NUMBERS
+        and (unit := _UNIT.search(plain[0]))
+        and all(unit[1] in text for text in plain)
+    ):
+        # A few amounts may be labels, which keep their signs.
+        plain = [re.sub(f" ?{re.escape(unit[1])} ?", "", text, count=1) for text in plain]
     return {
         mark: dict(zip(texts, map(float, "\n".join(plain).translate(_TO_PYTHON[mark]).split()), strict=True))
         for mark in marks

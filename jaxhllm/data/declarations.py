@@ -2,12 +2,21 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from jaxhllm.data.variables import Variables, listed
 
 # One column's name, or several.
 type Names = Hashable | Iterable[Hashable]
+
+
+class KindKeywords(TypedDict, total=False):
+    """The keywords of every learner that reads a table."""
+
+    ordinal: Names | Mapping[Hashable, Sequence[Hashable]]
+    nominal: Names
+    numeric: Names
+    ignore: Names
 
 
 @dataclass(frozen=True)
@@ -22,8 +31,13 @@ class Declarations:
 
     @classmethod
     def of(cls, options: Any) -> Self:
-        """From an object that has the four as attributes."""
-        return cls(*(getattr(options, option.name) for option in fields(cls)))
+        """From a learner's `**kinds`, or from an object that has the four as attributes."""
+        names = [option.name for option in fields(cls)]
+        if not isinstance(options, Mapping):
+            return cls(*(getattr(options, name) for name in names))
+        for name in options.keys() - names:
+            raise TypeError(f"Got an unexpected keyword argument {name!r}.")
+        return cls(**options)
 
     def names(self, columns: Sequence[Hashable]) -> list[Hashable]:
         """Those of these columns that any keyword names."""

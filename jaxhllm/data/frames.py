@@ -11,7 +11,7 @@ import pandas as pd
 from jaxhllm.data.variables import Variables, listed
 
 # A pandas, polars or Arrow data frame, a cross-table, a Series of counts, a 2-D array, a SciPy sparse matrix
-# or the path of a CSV file. The columns of an array are named 0, 1, ...
+# or the path of a CSV, Parquet or Excel file. The columns of an array are named 0, 1, ...
 type TableLike = Any
 
 MAX_SPARSE_CELLS = 2**31
@@ -24,9 +24,9 @@ def as_frame(table: TableLike, known: Variables | None = None) -> pd.DataFrame:
     elif isinstance(table, pd.Series) and None not in table.index.names:
         frame = table.to_frame("count" if table.name is None else table.name)
     elif isinstance(table, str | os.PathLike):
-        from jaxhllm.data.csv_file import read_csv
+        from jaxhllm.data.files import read_file
 
-        frame = read_csv(table, levels=dict(zip(known.names, known.levels, strict=True)) if known else None)
+        frame = read_file(table, levels=dict(zip(known.names, known.levels, strict=True)) if known else None)
     elif (foreign := _foreign(table)) is not None:
         frame = pd.DataFrame({column.name: _from_foreign(column) for column in foreign.iter_columns()})
     else:
@@ -143,7 +143,7 @@ def _from_array(table: Any) -> pd.DataFrame:
     if array.ndim != 2:
         raise ValueError(
             "The table must be a data frame, a Series of counts with a named index, a 2-D array or the path of "
-            f"a CSV file, but got a {type(table).__name__} with shape {array.shape}. Give one row per observation."
+            f"a file, but got a {type(table).__name__} with shape {array.shape}. Give one row per observation."
         )
     if np.ma.is_masked(table):
         columns = (_with_gaps(column.compressed(), column.mask) for column in np.ma.array(table).T)

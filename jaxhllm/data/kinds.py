@@ -32,6 +32,8 @@ _RARE_COUNT, _RARE_SHARE = 5, 0.002
 _MOST_COMMON_LEVELS = 250
 # A column is left out if its common levels would hold less than this share.
 _LEAST_COMMON_SHARE = 0.2
+# Numbers with no more words among them than this, such as "unknown", are still a measurement.
+_MOST_WORDS = 5
 # Many distinct whole numbers may be codes only with this many observations for each.
 _FEWEST_FOR_EACH_CODE = 10
 
@@ -90,7 +92,7 @@ class Tally:
     @property
     def fits_as_codes(self) -> bool:
         """Whether the labels are whole numbers, and few enough to be levels."""
-        return len(self.labels) <= MANY_LEVELS and not self.hardly_repeats and self.is_whole
+        return 0 < len(self.labels) <= MANY_LEVELS and not self.hardly_repeats and self.is_whole
 
 
 def read_column(
@@ -120,12 +122,10 @@ def read_column(
         each = FEWEST_IN_BIN if len(tally.labels) <= MANY_LEVELS else _FEWEST_FOR_EACH_CODE
         codes = len(tally.labels) <= min(MAX_LEVELS, tally.total / each) and tally.is_whole
         return _numeric(tally, few_bins)._replace(may_be_codes=codes)
-    too_many = tally.is_categorical and len(tally.dtype.categories) > MAX_LEVELS
-    return (
-        _merged(tally)
-        if too_many or tally.hardly_repeats or len(tally.labels) > MANY_LEVELS
-        else nominal(tally)
+    many = (
+        len(tally.dtype.categories) > MAX_LEVELS if tally.is_categorical else len(tally.labels) > MANY_LEVELS
     )
+    return _merged(tally) if many or tally.hardly_repeats else nominal(tally)
 
 
 def nominal(tally: Tally) -> Reading:
@@ -227,8 +227,31 @@ def _numeric(tally: Tally, few_bins: bool) -> Reading:
     return Reading("numeric", tuple(map(plain, bins.levels)), tally.dtype, bins)
 
 
+def _numbers_in_text(tally: Tally) -> str | None:
+    """Why a measurement that came as text is left out. Taken for labels, its values would lose their order."""
+    labels = pd.Index(np.asarray(tally.labels, object), tupleize_cols=False)
+    if (
+        tally.is_categorical
+        or np.isnan(pd.to_numeric(labels[:50].map(str), errors="coerce")).sum() > _MOST_WORDS
+    ):
+        return None
+    texts = labels.map(str)
+    words = labels[pd.to_numeric(texts, errors="coerce").isna()]
+    # Codes, such as those of the post, have no fractions, and keep their length with leading zeros.
+    lengths = set(map(len, texts.difference(words.map(str))))
+    if len(words) > _MOST_WORDS or not (
+        texts.str.contains(r"\d\.\d").any() or (len(words) and len(lengths) > 1)
+    ):
+        return None
+    return (
+        f"numbers mixed with {listed(words)}; empty those cells" if len(words) else "numbers written as text"
+    )
+
+
 def _merged(tally: Tally) -> Reading | str:
     """A column of very many labels, with one level for its rare ones."""
+    if reason := _numbers_in_text(tally):
+        return reason
     common = tally.observations >= max(_RARE_COUNT, _RARE_SHARE * tally.total)
     common[np.argsort(-tally.observations, kind="stable")[_MOST_COMMON_LEVELS:]] = False
     if tally.observations[common].sum() < _LEAST_COMMON_SHARE * tally.total:

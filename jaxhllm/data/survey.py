@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxhllm.data.counts import amounts, are_whole, row_values, split_counts
-from jaxhllm.data.declarations import NO_DECLARATIONS, Declarations
+from jaxhllm.data.declarations import NO_DECLARATIONS, Declarations, KindKeywords
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.frames import has_no_names
 from jaxhllm.data.observations import Observations, renumbered
@@ -90,6 +90,15 @@ def read_survey(
             "weights, strata and clusters need a table with one row for each observation or cell."
         )
     return _with_design(dataset, observations, row_weights, columns.get("strata"), columns.get("clusters"))
+
+
+def read_coarsely(
+    table: TableLike, counts: CountsLike, missing: MissingPolicy, kinds: KindKeywords | None = None
+) -> Dataset:
+    """`read_survey` with few bins, for a learner that gives every cell of a term its own weight."""
+    return read_survey(
+        table, counts, missing=missing, declarations=Declarations.of(kinds or {}), few_bins=True
+    )
 
 
 def observations_of(dataset: Dataset, places: Int[np.ndarray, " table_rows"], rows: int) -> Observations:

@@ -9,6 +9,9 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxhllm._util.checks import check_choice
+from jaxhllm.data.columns import are_codes
+from jaxhllm.data.declarations import Declarations
+from jaxhllm.data.frames import has_no_names
 from jaxhllm.data.matrices import check_shape, column_names, read_weights
 from jaxhllm.data.table import TableLike, as_frame
 from jaxhllm.data.variables import factorize
@@ -32,6 +35,10 @@ class _LogLinear(Estimator):
     tally: Hashable = None
     effort: float = 1.0
     missing: str = "use"
+    ordinal: Any = None
+    nominal: Any = None
+    numeric: Any = None
+    ignore: Any = None
     seed: int = 0
     unknown: UnknownPolicy = "rare"
 
@@ -42,16 +49,26 @@ class _LogLinear(Estimator):
         tags.input_tags.categorical = tags.input_tags.string = tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(self, table: pd.DataFrame, counts: Any, *, labels: int) -> Self:
-        """Fit a table whose last `labels` columns are no features."""
-        options = self.get_params()
+    def _fit(self, X: TableLike, table: pd.DataFrame, counts: Any, *, labels: int) -> Self:
+        """Fit a table that has the columns of `X`, and then `labels` more that are no features."""
+        options, count = self.get_params(), table.shape[1] - labels
         check_choice("unknown", options.pop("unknown"), UnknownPolicy)
+        declarations, features = Declarations.of(self), list(table.columns[:count])
+        if labels or has_no_names(X):
+            keywords = declarations.by_column(features)[0]
+            default = "nominal" if has_no_names(X) and are_codes(table.iloc[:, :count]) else None
+            nominal = [
+                name for place, name in enumerate(features) if keywords.get(place, default) == "nominal"
+            ]
+            options["nominal"] = [*nominal, *table.columns[count:]]
         self.model_ = fit(table, counts=counts, progress=False, **options)
-        count = len(names := self.model_.variables.names) - labels
-        self._remember_columns(count, names[:count])
+        # The variables of a cross-table are on its axes.
+        names = self.model_.variables.names
+        features = features if set(names) <= set(table.columns) else list(names)
+        self._remember_columns(len(features), tuple(features))
         return self
 
-    def _known_cells(self, X: TableLike) -> tuple[pd.DataFrame, Int[np.ndarray, " rows"]]:
+    def _known_cells(self, X: TableLike, *, labels: int) -> tuple[pd.DataFrame, Int[np.ndarray, " rows"]]:
         """The rows with gaps in place of levels that training never showed, and how many each row had."""
         check_is_fitted(self)
         frame, variables = _read_frame(X).copy(deep=False), self.model_.variables
@@ -59,13 +76,13 @@ class _LogLinear(Estimator):
             self._check_width(frame.shape[1])
             frame.columns = frame.columns if self._feature_names is None else self._feature_names
         unseen = np.zeros(len(frame), int)
-        for variable, place in enumerate(variables.places_in(frame.columns)[: self.n_features_in_]):
-            if place is None or self.unknown == "error":
+        for variable, place in enumerate(variables.places_in(frame.columns)[: len(variables) - labels]):
+            if place is None or self.unknown == "error" or variables.kind(variable) == "numeric":
                 continue
             name = frame.columns[place]
-            codes, labels = factorize(frame[name], name)
+            codes, found = factorize(frame[name], name)
             unknown = [
-                code for code, label in enumerate(labels) if variables.find_code(variable, label) is None
+                code for code, label in enumerate(found) if variables.find_code(variable, label) is None
             ]
             if unknown:
                 frame[name] = frame[name].astype(object).mask(np.isin(codes, unknown))
@@ -74,11 +91,12 @@ class _LogLinear(Estimator):
 
 
 class LogLinearModel(DensityMixin, _LogLinear):
-    """A density estimator for categorical columns. After `fit`, `model_` is the fitted `Model`.
+    """A density estimator for any table. After `fit`, `model_` is the fitted `Model`.
 
     Args:
         lam, goal, loss, parameterization, penalty, max_order, ridge, tally, effort, missing, seed: As in
             `hllm.fit`.
+        ordinal, nominal, numeric, ignore: Columns whose kinds are not left to their types, as in `hllm.fit`.
         unknown: What to do with a level that the training rows lack, as a test fold may have. With "rare"
             the cell is summed out, and costs the log-probability of half an observation. With "error" it is
             refused.
@@ -102,7 +120,9 @@ class LogLinearModel(DensityMixin, _LogLinear):
         frame = _read_frame(X)
         # Only a frame without weights may be a cross-table. With counts, a table is always read as rows.
         may_be_counts = sample_weight is None and not isinstance(X, np.ndarray | list)
-        return self._fit(frame, None if may_be_counts else read_weights(sample_weight, len(frame)), labels=0)
+        return self._fit(
+            X, frame, None if may_be_counts else read_weights(sample_weight, len(frame)), labels=0
+        )
 
     def score_samples(self, X: TableLike) -> Float[np.ndarray, " rows"]:
         """Score each row.
@@ -113,7 +133,7 @@ class LogLinearModel(DensityMixin, _LogLinear):
         Returns:
             The log-probabilities, in nats.
         """
-        frame, unseen = self._known_cells(X)
+        frame, unseen = self._known_cells(X, labels=0)
         rarity = np.log(_UNSEEN_COUNT / (self.model_.report.observations + _UNSEEN_COUNT))
         return self.model_.log_prob(frame, seed=self.seed).to_numpy() + unseen * rarity
 
@@ -171,7 +191,7 @@ class LogLinearClassifier(ClassifierMixin, _LogLinear):
             name = f"{name}_"
         table = frame.copy(deep=False)
         table[name] = pd.Categorical.from_codes(codes, pd.Index(self.classes_))
-        return self._fit(table, read_weights(sample_weight, len(table)), labels=1)
+        return self._fit(X, table, read_weights(sample_weight, len(table)), labels=1)
 
     def predict_proba(self, X: TableLike) -> Float[np.ndarray, "rows classes"]:
         """Predict the probability of each class.
@@ -182,7 +202,7 @@ class LogLinearClassifier(ClassifierMixin, _LogLinear):
         Returns:
             A column for each of `classes_`.
         """
-        frame, _ = self._known_cells(X)
+        frame, _ = self._known_cells(X, labels=1)
         return self.model_.predict_proba(frame, self.model_.variables.names[-1], seed=self.seed).to_numpy()
 
     def predict(self, X: TableLike) -> np.ndarray:
@@ -201,7 +221,7 @@ class LogLinearClassifier(ClassifierMixin, _LogLinear):
 def _read_frame(X: TableLike) -> pd.DataFrame:
     """`X` as a frame, refusing what scikit-learn refuses, in its words."""
     if isinstance(X, np.ndarray) and X.dtype.kind == "c":
-        raise ValueError("Complex data not supported. Use text, whole numbers or booleans as labels.")
+        raise ValueError("Complex data not supported. Use text, real numbers or booleans.")
     if hasattr(X, "shape"):
         check_shape(X.shape, "X")
     return as_frame(X)

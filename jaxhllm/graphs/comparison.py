@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from jaxtyping import Int
 from jaxhllm import graphs
 from jaxhllm._util.checks import check_choice, check_count
 from jaxhllm._util.progress import Progress
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.graphs.edges import GraphData
@@ -61,6 +62,7 @@ def compare(
     score: ScoreName = "auto",
     seed: int = 0,
     progress: bool | None = None,
+    **kinds: Unpack[KindKeywords],
 ) -> Comparison:
     """Fit each learner to the same rows, and score them all on held-out ones.
 
@@ -74,6 +76,7 @@ def compare(
             to be exact.
         seed: For the split, and for the learners that are given by name.
         progress: Whether to show a progress bar. By default it appears after a few seconds.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         The `scores` of the learners, best first, and their `models`.
@@ -86,7 +89,7 @@ def compare(
     check_choice("score", score, ScoreName)
     check_count("folds", folds, least=2)
     chosen = _find_learners(learners, seed)
-    data = GraphData.read(table, counts, missing, loss="pseudo", seed=seed)
+    data = GraphData.read(table, counts, missing, kinds, loss="pseudo", seed=seed)
     variables = data.design.encoding.variables
     if validation is None:
         codes, split = _split(data, folds, "cv" if cross_validate else "holdout")
@@ -126,7 +129,7 @@ def compare(
     )
     scores["terms"] = [np.mean([len(model.terms) for model in models[name]]) for name in scores.index]
     scores["seconds"] = pd.Series(seconds)
-    return Comparison(scores, {name: fits[0] for name, fits in models.items()})
+    return Comparison(scores, {name: _for_raw_rows(fits[0], variables) for name, fits in models.items()})
 
 
 def _find_learners(learners: Iterable[str] | Mapping[str, Learner], seed: int) -> dict[str, Learner]:
@@ -157,15 +160,24 @@ def _split(data: GraphData, folds: int, select: str) -> tuple[Int[np.ndarray, "r
 
 
 def _declared(variables: Variables, codes: Int[np.ndarray, "rows variables"]) -> pd.DataFrame:
-    """The rows as categoricals, so that a level that a split has lost is still known."""
-    types = {
-        name: pd.CategoricalDtype(
-            pd.Index([label for label in levels if label is not None], tupleize_cols=False),
-            ordered=getattr(variables.dtypes.get(name), "ordered", False),
+    """The rows as categoricals, so that every split has the same bins, and a level that it has lost is still known."""
+    columns = {}
+    for name, levels, kind, cells in zip(
+        variables.names, variables.levels, variables.kinds, codes.T, strict=True
+    ):
+        labels = pd.Index([label for label in levels if label is not None], tupleize_cols=False)
+        columns[name] = pd.Categorical.from_codes(
+            np.where(cells < len(labels), cells, MISSING), labels, kind != "nominal"
         )
-        for name, levels in zip(variables.names, variables.levels, strict=True)
-    }
-    return variables.decode(codes).astype(types)
+    return pd.DataFrame(columns)
+
+
+def _for_raw_rows(model: Model, variables: Variables) -> Model:
+    """A model of `_declared` rows, for rows with the table's own numbers and labels."""
+    if not isinstance(model, Model) or model.variables.levels != variables.levels:
+        return model
+    own = replace(variables, frequencies=model.variables.frequencies)
+    return Model(own, model.factors, model.report, model.nodes)
 
 
 def _is_narrow(model: Model) -> bool:

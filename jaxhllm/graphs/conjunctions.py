@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
 from math import log, sqrt
-from typing import Literal, Self
+from typing import Literal, Self, Unpack
 
 import numpy as np
 from jaxtyping import Float
@@ -12,6 +12,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from jaxhllm._util.arrays import starts
 from jaxhllm._util.checks import check_choice, check_count, check_number
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.tensors import pack_tables
@@ -53,6 +54,7 @@ def induction(
     max_order: int | None = None,
     max_cells: int | None = None,
     seed: int = 0,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """Grow features such as "a is 1 and b is 2", one condition at a time, under the exact likelihood.
 
@@ -66,6 +68,7 @@ def induction(
         max_order: The most conditions in a feature.
         max_cells: A feature is passed over if exact inference would then need more cells.
         seed: Of the draws of missing cells.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A `Model` with a term for each set of columns that has a feature.
@@ -76,7 +79,7 @@ def induction(
     check_choice("score", score, Score)
     for option, value in (("max_order", max_order), ("max_cells", max_cells)):
         check_count(option, 1 if value is None else value)
-    data = GraphData.read(table, counts, missing, loss="pseudo", seed=seed)
+    data = GraphData.read(table, counts, missing, kinds, loss="pseudo", seed=seed)
     threshold = (None if lam is None else 0.0) if threshold is None else check_number("threshold", threshold)
     lam = 0.5 / data.observations if lam is None else check_number("lam", lam, positive=True)
     encoding, fields = data.design.encoding, {"objective": 0.0, "converged": True}

@@ -12,8 +12,9 @@ from jaxtyping import Float, Int
 
 from jaxhllm._util.checks import check_choice
 from jaxhllm._util.messages import warn
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.observations import Observations
-from jaxhllm.data.survey import observations_of, read_survey
+from jaxhllm.data.survey import observations_of, read_coarsely
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.terms import Term
@@ -80,9 +81,16 @@ class GraphData:
 
     @classmethod
     def read(
-        cls, table: TableLike, counts: CountsLike, missing: MissingPolicy, *, loss: LossName, seed: int
+        cls,
+        table: TableLike,
+        counts: CountsLike,
+        missing: MissingPolicy,
+        kinds: KindKeywords | None = None,
+        *,
+        loss: LossName,
+        seed: int,
     ) -> Self:
-        dataset = read_survey(table, counts, missing=missing)
+        dataset = read_coarsely(table, counts, missing, kinds)
         design = Design.of(
             dataset,
             penalty="ridge",

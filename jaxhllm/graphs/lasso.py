@@ -3,13 +3,14 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from math import log
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxhllm._util.checks import check_choice, check_number
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import find_column
 from jaxhllm.factors.tensors import pack_tables
@@ -81,6 +82,7 @@ def nodewise(
     refit: bool = False,
     loss: LossName = "auto",
     seed: int = 0,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """Regress each column on the others with a lasso, and join two columns if both, or either, keep the other.
 
@@ -92,6 +94,7 @@ def nodewise(
         refit: Whether to fit the edges again without the lasso. If not, each is the mean of its two estimates.
         loss: That of the refit: "auto", "exact" or "pseudo".
         seed: For the draws of missing cells.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         The pairwise `Model`.
@@ -102,7 +105,7 @@ def nodewise(
     check_choice("rule", rule, Rule)
     gamma = check_number("gamma", gamma)
     lam = None if lam is None else check_number("lam", lam, positive=True)
-    data = GraphData.read(table, counts, missing, loss=loss, seed=seed)
+    data = GraphData.read(table, counts, missing, kinds, loss=loss, seed=seed)
     cases, chosen = data.learn(lambda cases: _Chosen(cases, gamma, lam), lambda chosen: chosen.edges(rule))
     details = {"rule": rule, **({"gamma": gamma} if lam is None else {"lam": lam})}
     if refit:
@@ -136,6 +139,7 @@ def nodewise_path(
     n_lams: int = 20,
     lam_ratio: float = 0.01,
     seed: int = 0,
+    **kinds: Unpack[KindKeywords],
 ) -> NodewisePath:
     """Every column's regression of `nodewise` along a path of lams.
 
@@ -144,6 +148,7 @@ def nodewise_path(
         lams: The lams, the same for all columns.
         n_lams, lam_ratio: Without `lams`, each column gets this many. They fall geometrically from the one at
             which its first neighbour enters to this share of it.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         The lams, objectives and sizes of the coefficients, for each step and column.
@@ -153,7 +158,7 @@ def nodewise_path(
     ([], [1])
     """
     grid = Grid.of(lams, n_lams, lam_ratio, positive=True)
-    data = GraphData.read(table, counts, missing, loss="pseudo", seed=seed)
+    data = GraphData.read(table, counts, missing, kinds, loss="pseudo", seed=seed)
     if data.incomplete:
         cases, _ = data.learn(lambda cases: _Chosen(cases, _GAMMA, None).edges("or"), set)
     else:

@@ -3,9 +3,11 @@
 from bisect import bisect
 from collections.abc import Hashable, Iterable, Sequence
 from math import prod
+from typing import Unpack
 
 import numpy as np
 
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term, closure
 from jaxhllm.graphs.edges import Cases, GraphData
@@ -30,6 +32,7 @@ def piecewise(
     counts: CountsLike = None,
     missing: MissingPolicy = "use",
     seed: int = 0,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """Fit each term to its counts, as if there were no other term.
 
@@ -41,6 +44,7 @@ def piecewise(
             junction tree over the strongest edges that `greedy` finds.
         counts, missing: As in `fit`.
         seed: Of the draws of missing cells.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A `Model` with these terms.
@@ -48,7 +52,9 @@ def piecewise(
     >>> piecewise([[0, 0], [0, 1], [1, 1]], [(0, 1)]).terms
     [(0, 1)]
     """
-    return _from_rows(GraphData.read(table, counts, missing, loss="pseudo", seed=seed), terms, "piecewise")
+    return _from_rows(
+        GraphData.read(table, counts, missing, kinds, loss="pseudo", seed=seed), terms, "piecewise"
+    )
 
 
 def camel(
@@ -59,6 +65,7 @@ def camel(
     missing: MissingPolicy = "use",
     bethe: bool = True,
     seed: int = 0,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """`piecewise`, with terms that agree where they overlap.
 
@@ -66,6 +73,7 @@ def camel(
         table, terms, counts, missing, seed: As in `piecewise`.
         bethe: Whether to count each overlap once. That is exact if the terms form a junction tree, as the default
             ones do. Short, strong cycles spoil it, and it then warns.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A `Model` with these terms.
@@ -74,7 +82,7 @@ def camel(
     >>> model.marginal(1).round(3).tolist()
     [0.333, 0.667]
     """
-    data = GraphData.read(table, counts, missing, loss="pseudo", seed=seed)
+    data = GraphData.read(table, counts, missing, kinds, loss="pseudo", seed=seed)
     return _from_rows(data, terms, "bethe" if bethe else "camel")
 
 

@@ -2,11 +2,13 @@
 
 from functools import partial
 from math import log
+from typing import Unpack
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxhllm._util.checks import check_choice, check_number
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term
 from jaxhllm.graphs.edges import Cases, GraphData, Rule, joined
@@ -34,6 +36,7 @@ def greedy(
     max_degree: int | None = None,
     loss: LossName = "auto",
     seed: int = 0,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """Find each column's neighbours by forward-backward selection, and join those that either, or both, keep.
 
@@ -46,6 +49,7 @@ def greedy(
         max_degree: The most neighbours that a column may choose.
         loss: How the edges' weights are fitted together at the end: "auto", "exact" or "pseudo".
         seed: For the draws of missing cells.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         The pairwise `Model`.
@@ -56,7 +60,7 @@ def greedy(
     check_choice("rule", rule, Rule)
     check_search(backward, "max_degree", max_degree)
     threshold = None if threshold is None else check_number("threshold", threshold, positive=True)
-    data = GraphData.read(table, counts, missing, loss=loss, seed=seed)
+    data = GraphData.read(table, counts, missing, kinds, loss=loss, seed=seed)
     learner = partial(greedy_edges, rule=rule, threshold=threshold, backward=backward, max_degree=max_degree)
     return data.fitted(*data.learn(learner, set), "greedy", rule=rule, threshold=threshold or "extended BIC")
 

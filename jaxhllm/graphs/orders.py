@@ -1,13 +1,15 @@
 """How much of the dependence among the columns each order of interaction explains."""
 
 from math import prod
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
 from jaxhllm._util.checks import check_count
 from jaxhllm._util.messages import approximately, warn
-from jaxhllm.data.survey import read_survey
+from jaxhllm.data.declarations import KindKeywords
+from jaxhllm.data.survey import read_coarsely
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, require_complete
 from jaxhllm.factors.terms import all_terms, sum_of_products
 from jaxhllm.graphs.pairs import x_log_x
@@ -23,13 +25,19 @@ _TOLERANCE = 1e-5
 
 
 def dependence_by_order(
-    table: TableLike, *, counts: CountsLike = None, missing: MissingPolicy = "use", max_order: int = 3
+    table: TableLike,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    max_order: int = 3,
+    **kinds: Unpack[KindKeywords],
 ) -> pd.DataFrame:
     """The connected information of Schneidman, Still, Berry and Bialek (2003), in nats, for each order.
 
     Args:
         table, counts, missing: As in `hllm.fit`. The rows that count must be complete.
         max_order: The last order with a row to itself. One more row, "higher", holds any others.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A row for each order. `entropy` is the most that the table's marginals of that order allow. `information`
@@ -40,7 +48,7 @@ def dependence_by_order(
     {1: 0.0, 2: 0.0, 3: 1.0}
     """
     check_count("max_order", max_order)
-    dataset = read_survey(table, counts, missing=missing)
+    dataset = read_coarsely(table, counts, missing, kinds)
     require_complete(dataset.codes[dataset.counts > 0], dataset.variables)
     if (states := prod(dataset.variables.sizes)) > MAX_STATES:
         raise ValueError(

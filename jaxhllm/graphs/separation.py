@@ -1,13 +1,14 @@
 """Edges by search for small vertex separators (Anandkumar, Tan, Huang and Willsky, 2012)."""
 
 from math import comb
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Unpack
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm._util.messages import approximately
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term
 from jaxhllm.graphs.edges import Cases, GraphData, joined
@@ -45,6 +46,7 @@ def separators(
     among: Among = "auto",
     loss: LossName = "auto",
     seed: int = 0,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """Join two columns unless some set of at most `max_size` others makes them look independent.
 
@@ -58,6 +60,7 @@ def separators(
             "auto" is all where that is quick.
         loss: How the edges' weights are fitted together at the end: "auto", "exact" or "pseudo".
         seed: For the draws of missing cells.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         The pairwise `Model`.
@@ -73,7 +76,7 @@ def separators(
         tests = MomentTests.of(cases, criterion) if test == "covariance" else TableTests(cases, criterion)
         return inseparable(tests, max_size, among)
 
-    data = GraphData.read(table, counts, missing, loss=loss, seed=seed)
+    data = GraphData.read(table, counts, missing, kinds, loss=loss, seed=seed)
     cases, (edges, searched) = data.learn(learn, lambda found: found[0])
     level = {"alpha": alpha} if threshold is None else {"threshold": threshold}
     return data.fitted(cases, edges, "separators", test=test, max_size=max_size, among=searched, **level)

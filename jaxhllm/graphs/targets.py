@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import combinations
 from math import prod
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from jaxtyping import Float
 from jaxhllm._util.checks import check_choice
 from jaxhllm._util.messages import approximately
 from jaxhllm.data.counts import is_total
+from jaxhllm.data.declarations import Declarations, KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, read_table, require_complete
 from jaxhllm.data.variables import Variables, listed, plain, sorted_labels
 from jaxhllm.factors.encoding import find_columns
@@ -49,12 +50,14 @@ def marginals(
     *,
     counts: CountsLike = None,
     missing: MissingPolicy = "use",
+    **kinds: Unpack[KindKeywords],
 ) -> list[pd.Series]:
     """Count the cells of some marginal tables, in the form that `maximum_entropy` takes.
 
     Args:
         table, counts, missing: As in `hllm.fit`. The rows that count must be complete.
         terms: Tuples of column names, or an order for all terms of that order.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         For each term, a Series of counts indexed by its levels.
@@ -63,7 +66,7 @@ def marginals(
     {0: 1.0, 1: 2.0}
     """
     check_choice("missing", missing, MissingPolicy)
-    dataset = read_table(table, counts, missing=missing)
+    dataset = read_table(table, counts, missing=missing, declarations=Declarations.of(kinds), few_bins=True)
     variables, counted = dataset.variables, dataset.counts > 0
     codes, weights = dataset.codes[counted].T, dataset.counts[counted]
     require_complete(codes.T, variables)

@@ -1,14 +1,16 @@
 """Chow-Liu trees and forests."""
 
 from math import log
+from typing import Unpack
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxhllm._util.checks import check_choice, check_number
 from jaxhllm._util.messages import warn
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.distinct import distinct_rows
-from jaxhllm.data.survey import observations_of, read_survey
+from jaxhllm.data.survey import observations_of, read_coarsely
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.constraints import as_factors
@@ -30,6 +32,7 @@ def chow_liu(
     missing: MissingPolicy = "use",
     forest: bool = False,
     smoothing: float = 1.0,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """The tree of greatest likelihood (Chow and Liu, 1968), or with `forest` the forest of least BIC.
 
@@ -38,6 +41,7 @@ def chow_liu(
         forest: Whether to drop the edges that do not pay their price under BIC.
         smoothing: This many observations are spread evenly over each table. With none, an empty cell is
             impossible.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         The `Model`.
@@ -47,7 +51,7 @@ def chow_liu(
     """
     check_choice("missing", missing, MissingPolicy)
     smoothing = check_number("smoothing", smoothing)
-    dataset = read_survey(table, counts, missing=missing)
+    dataset = read_coarsely(table, counts, missing, kinds)
     weights, total = dataset.counts, float(dataset.counts.sum())
     # As in `fit`, a pseudo-count is in units of one row, or of the smallest count if that is less.
     unit = min(1.0, weights[weights > 0].min())

@@ -1,7 +1,7 @@
 """Placing rows on devices, and agreeing on one design among processes that each hold some of the rows."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +57,11 @@ class Devices:
             raise ValueError(
                 f"Every process must pass the same columns, but only some have all of {listed(names)}."
             )
+        if unshared := [name for name in names if not _can_be_shared(name, every)]:
+            raise ValueError(
+                f"Each process finds its own bins or order for {listed(unshared)}, or merges its own rare levels. "
+                "Cut numbers at given points with hllm.bin_columns, give levels as a Categorical, or pass nominal=."
+            )
         levels = ([other.levels[other.position(name)] for other in every] for name in names)
         variables = Variables(
             names,
@@ -64,6 +69,8 @@ class Devices:
                 seen[0] if len(set(seen)) == 1 else tuple(sorted_labels(set().union(*seen)))
                 for seen in levels
             ),
+            kinds=every[0].kinds,
+            ignored=every[0].ignored,
             dtypes={
                 name: dtype
                 for name, dtype in every[0].dtypes.items()
@@ -112,3 +119,11 @@ def padded_rows(rows: Rows, length: int) -> Rows:
     return replace(
         rows, codes=rows.codes[:, source], counts=pad(np.asarray(rows.counts), length), covariates=covariates
     )
+
+
+def _can_be_shared(name: Hashable, every: Sequence[Variables]) -> bool:
+    """Whether a column is nominal with all its labels in every process, or ordinal with the same levels."""
+    kinds = {part.kind(part.position(name)) for part in every}
+    if kinds == {"ordinal"}:
+        return len({part.levels[part.position(name)] for part in every}) == 1
+    return kinds == {"nominal"} and not any(name in part.rare for part in every)

@@ -6,9 +6,9 @@ docs/options.md says what each keyword means.
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypedDict, get_args
+from typing import Any, get_args
 
-from jaxhllm.data.declarations import Names
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import MissingPolicy
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.hierarchical.options import Options, SearchName
@@ -19,17 +19,13 @@ from jaxhllm.solvers.catalog import SolverName
 from jaxhllm.solvers.interface import Solver
 
 
-class ModelKeywords(TypedDict, total=False):
+class ModelKeywords(KindKeywords, total=False):
     """Those that apply whether the terms are given or searched for."""
 
     loss: LossName | Loss
     parameterization: Parameterization
     impossible: Sequence[Mapping[Hashable, Hashable]]
     missing: MissingPolicy
-    ordinal: Names | Mapping[Hashable, Sequence[Hashable]]
-    nominal: Names
-    numeric: Names
-    ignore: Names
     seed: int
     solver: SolverName | Solver
     tolerance: float | None

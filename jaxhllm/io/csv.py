@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, TextIO
 
 import pandas as pd
 
+from jaxhllm.io.excel import EXCEL, worksheet_as_csv
+
 MAX_BYTES = 2 << 30
 # A zero-width space. It is added to a quoted "NA", because pandas does not say which cells were quoted.
 QUOTED = "\u200b"
@@ -56,13 +58,16 @@ class _Row(NamedTuple):
         return {place for place, cell in enumerate(self.cells) if cell.strip()}
 
 
-def read_sheet(path: Path, encoding: str, header_line: int | None, *, parse_numbers: bool) -> Sheet:
+def read_sheet(
+    path: Path, encoding: str, header_line: int | None, *, parse_numbers: bool, worksheet: str | None = None
+) -> Sheet:
     """Split a file into cells. Its header is the first row that is no title, unless its line is given."""
-    data = _read_utf8(path, encoding)
+    is_workbook = path.suffix.lower() in EXCEL
+    data = worksheet_as_csv(path, worksheet) if is_workbook else _read_utf8(path, encoding)
     declared = _SEPARATOR_LINE.match(data)
     samples = {
         separator: _sample(data, separator, header_line or (2 if declared else 1))
-        for separator in (declared[1].decode() if declared else _SEPARATORS)
+        for separator in (declared[1].decode() if declared else "," if is_workbook else _SEPARATORS)
     }
     separator = max(samples, key=lambda separator: _regularity(samples[separator]) or (0, separator == ","))
     if not (sample := samples[separator]):

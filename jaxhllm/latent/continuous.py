@@ -11,6 +11,8 @@ from jaxtyping import Float
 
 from jaxhllm._util.arrays import chunks
 from jaxhllm._util.checks import check_choice
+from jaxhllm.data.columns import reasons_to_ignore, warn_of_guesses
+from jaxhllm.data.declarations import Declarations, KindKeywords
 from jaxhllm.data.matrices import read_matrix
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.table import (
@@ -126,21 +128,23 @@ class GaussianRows:
         return replace(self, values=np.hstack([self.values, drawn.T]))
 
 
-def is_continuous(frame: pd.DataFrame, counts: CountsLike) -> bool:
-    """Whether the columns hold measurements. It raises a ValueError if most of them do, but not all."""
-    measured, labelled = 0, []
-    for name, column in split_counts(frame, counts)[0].items():
-        values = pd.Series(column.dropna().unique()).infer_objects()
-        if values.dtype.kind not in "iuf" or 1 < len(values) <= min(MAX_NOMINAL_NUMBERS, column.count() - 1):
-            labelled.append(name)
-        else:
-            measured += len(values) > (2 if (values % 1).any() else MANY_LEVELS)
-    if 0 < len(labelled) < measured:
-        raise ValueError(
-            f"Most columns hold measurements, but {listed(labelled)} seem(s) to hold labels. Drop those, bin "
-            "the others into a few levels, or call gaussian_tree to take all numbers as measurements."
-        )
-    return measured > 0 and not labelled
+def measured_columns(frame: pd.DataFrame, counts: CountsLike, kinds: KindKeywords) -> pd.DataFrame | None:
+    """The frame without its IDs if all its other columns hold measurements, and else None."""
+    declarations, columns = Declarations.of(kinds), split_counts(frame, counts)[0]
+    keywords = declarations.by_column(list(columns))[0]
+    ignored, measured = reasons_to_ignore(columns, declarations), False
+    for place, (name, column) in enumerate(columns.items()):
+        if name in ignored:
+            continue
+        values, keyword = pd.Series(column.dropna().unique()).infer_objects(), keywords.get(place)
+        few = keyword is None and 1 < len(values) <= min(MAX_NOMINAL_NUMBERS, column.count() - 1)
+        if values.dtype.kind not in "iuf" or few or keyword in ("nominal", "ordinal"):
+            return None
+        measured |= keyword == "numeric" or len(values) > (2 if (values % 1).any() else MANY_LEVELS)
+    if not measured:
+        return None
+    warn_of_guesses(ignored, [])
+    return frame.drop(columns=list(ignored))
 
 
 def read_measurements(

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm._util.checks import check_choice, check_number
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.distinct import distinct_rows
-from jaxhllm.data.survey import observations_of, read_survey
+from jaxhllm.data.survey import observations_of, read_coarsely
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.tensors import pack_tables
@@ -158,11 +159,11 @@ class DiscreteRows:
 
 
 def read_rows(
-    table: TableLike, counts: CountsLike, missing: MissingPolicy, smoothing: float
+    table: TableLike, counts: CountsLike, missing: MissingPolicy, kinds: KindKeywords, smoothing: float
 ) -> tuple[Dataset, DiscreteRows]:
     """The table, and its distinct rows. Their counts add up to the effective sample size, as the scores need."""
     check_choice("missing", missing, MissingPolicy)
-    smoothing, dataset = check_number("smoothing", smoothing), read_survey(table, counts, missing=missing)
+    smoothing, dataset = check_number("smoothing", smoothing), read_coarsely(table, counts, missing, kinds)
     codes, places = distinct_rows(dataset.codes, dataset.variables.sizes)
     observations = observations_of(dataset, places, len(codes))
     weights = observations.counts * (observations.effective_size / observations.total)

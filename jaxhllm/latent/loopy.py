@@ -1,12 +1,13 @@
 """Latent graphs with long cycles, by local Chow-Liu grouping (Anandkumar and Valluvan, 2013)."""
 
 from math import prod
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 
 from jaxhllm._util.arrays import starts
 from jaxhllm._util.checks import check_choice
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
 from jaxhllm.graphs.bayesian import Cells, Network
@@ -45,6 +46,7 @@ def loopy_graph(
     seed: int | None = 0,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """A graph with hidden variables that is a tree near each column, but may have long cycles.
 
@@ -54,6 +56,7 @@ def loopy_graph(
             it, and may choose the latent tree itself.
         method: "clnj" or "clrg", as in `tree`.
         counts, missing, states, select, shortest, smoothing, restarts, seed, tolerance, max_steps: As in `tree`.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A `Model` whose hidden variables have as many states as those of the latent tree.
@@ -67,7 +70,7 @@ def loopy_graph(
     options = EMOptions(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
     search = TreeSearch(method=method, shortest=shortest, max_hidden=None, options=options)
     given, sizes = None if radius == "auto" else check_radius(radius), check_sizes("states", states, 2)
-    dataset, rows = read_rows(table, counts, missing, smoothing)
+    dataset, rows = read_rows(table, counts, missing, kinds, smoothing)
     trees, details = search.fit(rows, dataset.variables.names, sizes, select)
     rows = rows.with_states(trees.best)
     fits = {np.inf: trees.state[trees.best]} if given in (None, np.inf) else {}

@@ -1,10 +1,12 @@
 """Mixtures of trees and latent classes, and the choice of their number of components."""
 
 from collections.abc import Callable
+from typing import Unpack
 
 import numpy as np
 
 from jaxhllm._util.checks import check_choice
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import Variables, listed
 from jaxhllm.factors.tensors import pack_tables, unpack_tables
@@ -36,6 +38,7 @@ def classes(
     seed: int | None = 0,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """A latent class model: the columns are independent given one hidden variable.
 
@@ -44,6 +47,7 @@ def classes(
         components: The number of classes, or several numbers to choose from. None searches up to 64. Numbers that
             the table cannot identify are left out, and it is a ValueError if none remains.
         select, counts, missing, smoothing, restarts, seed, tolerance, max_steps: As in `tree`.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A `Model` with the hidden variable "component", whose level 0 is the largest class.
@@ -54,7 +58,7 @@ def classes(
     [0.6, 0.4]
     """
     options = EMOptions(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
-    dataset, rows = read_rows(table, counts, missing, smoothing)
+    dataset, rows = read_rows(table, counts, missing, kinds, smoothing)
     most = most_classes(rows.seen_levels)
     choice = _choose(lambda size: fit_classes(rows, size, options), rows, components, most, select)
     return _model("latent_classes", dataset, choice, missing)
@@ -73,6 +77,7 @@ def mixture(
     seed: int | None = 0,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
+    **kinds: Unpack[KindKeywords],
 ) -> Model:
     """A mixture in which each component has a different tree over the columns.
 
@@ -81,6 +86,7 @@ def mixture(
         start: "random" starts EM at random, and "spectral" from the moments, which needs three columns with more
             levels than there are components. "auto" uses both where it can.
         select, counts, missing, smoothing, restarts, seed, tolerance, max_steps: As in `tree`.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A `Model` with the hidden variable "component", whose level 0 is the largest.
@@ -92,7 +98,7 @@ def mixture(
     """
     check_choice("start", start, Start)
     options = EMOptions(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
-    dataset, rows = read_rows(table, counts, missing, smoothing)
+    dataset, rows = read_rows(table, counts, missing, kinds, smoothing)
     if start == "spectral":
         largest = max(check_sizes("components", components, 1) or [2])
         if len(usable := usable_columns(rows, largest)) < 3:

@@ -1,13 +1,14 @@
 """Latent trees from a table."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from jaxhllm._util.checks import check_choice, check_count
+from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, as_frame
 from jaxhllm.data.variables import listed
-from jaxhllm.latent.continuous import is_continuous, read_measurements
+from jaxhllm.latent.continuous import measured_columns, read_measurements
 from jaxhllm.latent.discrete import read_rows
 from jaxhllm.latent.gaussian import GaussianTree
 from jaxhllm.latent.scoring import Select, Sizes, check_sizes, report
@@ -30,11 +31,12 @@ def tree(
     seed: int | None = 0,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
+    **kinds: Unpack[KindKeywords],
 ) -> Any:
     """A tree over the columns and some hidden variables, whose number and places are learnt (Choi et al., 2011).
 
     Args:
-        table: Rows in any form that `fit` takes. The columns are all categorical, or all continuous.
+        table: Rows in any form that `fit` takes. Numbers are binned, unless all columns are continuous.
         method: Neighbour joining ("nj") or recursive grouping ("rg"). After "cl" it works on one neighbourhood of
             the Chow-Liu tree at a time. After "regcl" it also keeps only the subtrees that improve BIC.
         counts: A column's name or an array, with how often each row occurs.
@@ -49,6 +51,7 @@ def tree(
         seed: Of the random starts.
         tolerance: EM stops when three steps gain less than this share of the objective.
         max_steps: The most steps of EM.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A `Model` with hidden variables "h1", "h2" and so on, or a `GaussianTree` if the columns are continuous.
@@ -66,9 +69,9 @@ def tree(
     options = EMOptions(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
     search = TreeSearch(method=method, shortest=shortest, max_hidden=max_hidden, options=options)
     frame, sizes = as_frame(table), check_sizes("states", states, 2)
-    if states is None and is_continuous(frame, counts):
-        return _gaussian_tree(frame, counts, missing, search)
-    dataset, rows = read_rows(table, counts, missing, smoothing)
+    if states is None and (measured := measured_columns(frame, counts, kinds)) is not None:
+        return _gaussian_tree(measured, counts, missing, search)
+    dataset, rows = read_rows(table, counts, missing, kinds, smoothing)
     choice, details = search.fit(rows, dataset.variables.names, sizes, select)
     best = choice.state[choice.best]
     details |= {"states": max(best.states, default=choice.best)}
@@ -117,7 +120,12 @@ def _gaussian_tree(
 
 
 def distances(
-    table: TableLike, *, counts: CountsLike = None, missing: MissingPolicy = "use", states: int | None = None
+    table: TableLike,
+    *,
+    counts: CountsLike = None,
+    missing: MissingPolicy = "use",
+    states: int | None = None,
+    **kinds: Unpack[KindKeywords],
 ) -> pd.DataFrame:
     """The information distance between each pair of columns, which adds up along the paths of a latent tree.
 
@@ -127,6 +135,7 @@ def distances(
         table, counts, missing: As in `tree`.
         states: The correlation of categorical columns is the product of their `states - 1` largest canonical
             correlations. By default it is the fewest levels that any column has.
+        **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
 
     Returns:
         A symmetric matrix, labelled by the columns.
@@ -134,13 +143,12 @@ def distances(
     >>> distances([[0, 0], [0, 1], [1, 0], [1, 1]], counts=[30, 10, 10, 30]).loc[0, 1].round(4).item()
     0.6931
     """
-    frame = as_frame(table)
-    if states is None and is_continuous(frame, counts):
-        names, measurements, _ = read_measurements(frame, counts, missing)
+    if states is None and (measured := measured_columns(as_frame(table), counts, kinds)) is not None:
+        names, measurements, _ = read_measurements(measured, counts, missing)
         matrix = measurements.distances().matrix
     else:
         check_count("states", 2 if states is None else states, 2)
-        dataset, rows = read_rows(table, counts, missing, 0.0)
+        dataset, rows = read_rows(table, counts, missing, kinds, 0.0)
         names, most = dataset.variables.names, rows.correlations.shape[2] + 1
         rank: int = states or most
         if rank > most:

@@ -7,7 +7,7 @@ from html import escape
 from jaxhllm.data.variables import Variables
 from jaxhllm.model.report import NO_FIT, Report
 
-_MOST_TERMS = 40
+_MOST_TERMS, _MOST_COLUMNS = 40, 40
 _METHODS = {
     "cv": "cross-validation",
     "holdout": "held-out rows",
@@ -62,13 +62,53 @@ def _parts(
     heading = [
         f"Log-linear model of {len(variables)} columns with {len(strengths)} term{'s' * (len(strengths) != 1)}"
         + (f" ({by_order})" if orders else ""),
+        *_columns(variables, report),
         _method(report),
-        *_findings(report),
+        *_findings(report, has_bins=bool(variables.bins)),
     ]
     strongest = sorted(strengths, key=lambda term: -round(strengths[term], 6))
     rows = [(term_label(term), f"{strengths[term]:.4f}") for term in strongest[:most]]
     hidden = len(strongest) - len(rows)
     return heading, rows, [f"... and {hidden} weaker terms; model.strengths has them all"] if hidden else []
+
+
+def _columns(variables: Variables, report: Report) -> Iterator[str]:
+    """What was made of the table."""
+    size = f"{report.observations:,.10g} observations" if report.observations else ""
+    if set(variables.kinds) == {"nominal"}:
+        yield ", ".join(filter(None, [size, "all columns nominal"]))
+    else:
+        yield from filter(None, [size])
+        for kind in ("numeric", "ordinal", "nominal"):
+            places = [place for place, own in enumerate(variables.kinds) if own == kind]
+            yield from _listing(kind, [_column(variables, place) for place in places])
+    merged = [f"{_name(name)} ({len(rare.labels):,} labels)" for name, rare in variables.rare.items()]
+    yield from _listing("rare labels share a level", merged)
+    yield from _listing(
+        "left out", [f"{_name(name)} ({reason})" for name, reason in variables.ignored.items()]
+    )
+
+
+def _column(variables: Variables, place: int) -> str:
+    """A column's name, with the ends of its order if that is an order of words."""
+    name, levels = (
+        _name(variables.names[place]),
+        [level for level in variables.levels[place] if level is not None],
+    )
+    if variables.kind(place) == "ordinal" and len(levels) > 1 and isinstance(levels[0], str):
+        return f"{name} ({_name(levels[0])} to {_name(levels[-1])})"
+    return name
+
+
+def _listing(title: str, items: list[str]) -> Iterator[str]:
+    if items:
+        more = f" and {len(items) - _MOST_COLUMNS:,} more" * (len(items) > _MOST_COLUMNS)
+        yield f"{title}: {', '.join(items[:_MOST_COLUMNS])}{more}"
+
+
+def _name(name: Hashable) -> str:
+    text = str(name)
+    return repr(text) if "," in text or not text.isprintable() else text
 
 
 def _method(report: Report) -> str:
@@ -86,7 +126,7 @@ def _method(report: Report) -> str:
     return f"by {learner}, {loss}" + ("" if report.converged else ", NOT CONVERGED")
 
 
-def _findings(report: Report) -> Iterator[str]:
+def _findings(report: Report, *, has_bins: bool) -> Iterator[str]:
     """What a reader of the terms should also know about the fit."""
     if tried := report.selection:
         chosen = f"chosen from {len(tried.lams)} values by {_METHODS.get(tried.method, tried.method)}"
@@ -101,7 +141,8 @@ def _findings(report: Report) -> Iterator[str]:
         yield f"{report.observations:,.10g} weighted observations, with {report.design_df:,} design degrees of freedom"
     if report.incomplete:
         yield f"{report.incomplete:,.10g} observations with missing cells {_MISSING[report.missing]}"
-    if report.deviance is not None and report.df is not None:
+    # Without a test, the deviance of a table of many bins tells a reader nothing.
+    if report.deviance is not None and report.df is not None and not (has_bins and report.lam):
         if report.p_value is None:
             test = report.test and f", no p-value: {report.test}"
         else:

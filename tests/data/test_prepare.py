@@ -82,8 +82,8 @@ def test_an_existing_other_level_takes_in_the_rare_ones():
 def test_ids_and_weights_are_binned_only_when_named(name):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({name: rng.integers(1, 999, 200), "paid": rng.integers(99, size=200)})
-    table["x"], table["y"] = np.arange(200) + 1, rng.choice(np.arange(5000, 5600), 200, replace=False)
-    with pytest.warns(UserWarning, match=f"Not binned: '{name}'.*'x'.*'y'"):
+    table["X"], table["y"] = np.arange(200) + 1, rng.choice(np.arange(5000, 5600), 200, replace=False)
+    with pytest.warns(UserWarning, match=f"Not binned: '{name}'.*'X'.*'y'"):
         binned = bin_columns(table)
     assert list(binned.select_dtypes("category")) == ["paid"]
     assert bin_columns(table, name)[name].nunique() == 4

@@ -111,7 +111,7 @@ def test_planted_trees_come_back(levels, gaps):
 def test_the_spectral_start_alone_finds_the_trees(seed):
     rng = np.random.default_rng(seed)
     rows, trees = planted.mixed_trees(2, 7, 5, 60_000, rng)
-    tables = spectral_tables(read_rows(rows, None, "use", 0.0)[1], 2, rng)
+    tables = spectral_tables(read_rows(rows, None, "use", {}, 0.0)[1], 2, rng)
     found = [set(map(tuple, best_edges(part).tolist())) for part in tables]
     assert all(any(tree <= part for part in found) for tree in trees)
     assert [part.margin(1).sum() for part in tables] == pytest.approx([30_000] * 2, rel=0.1)
