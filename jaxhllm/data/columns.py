@@ -13,7 +13,7 @@ from jaxhllm.data.counts import are_whole
 from jaxhllm.data.declarations import Declarations
 from jaxhllm.data.identifiers import is_row_names
 from jaxhllm.data.kinds import Reading, Tally, nominal, read_column
-from jaxhllm.data.variables import Variables, distinct_labels, plain
+from jaxhllm.data.variables import MANY_LEVELS, Variables, distinct_labels, plain
 
 ASKED, COUNTS = "named in ignore=", "the counts of the rows"
 
@@ -158,7 +158,8 @@ def _observations(counts: Float[np.ndarray, " rows"], sizes: Sequence[int]) -> F
     if are_whole(counts):
         return counts.round()
     rows = np.count_nonzero(counts)
-    return counts * max(rows / counts.sum(), 1) if 2 * len(counts) >= prod(sizes) else np.sign(counts)
+    are_cells = 2 * len(counts) >= prod(sizes) and max(sizes, default=0) <= max(MANY_LEVELS, len(counts) / 2)
+    return counts * max(rows / counts.sum(), 1) if are_cells else np.sign(counts)
 
 
 def _tally(

@@ -229,16 +229,13 @@ def _numeric(tally: Tally, few_bins: bool) -> Reading:
 
 def _numbers_in_text(tally: Tally) -> str | None:
     """Why a measurement that came as text is left out. Taken for labels, its values would lose their order."""
-    labels = pd.Index(np.asarray(tally.labels, object), tupleize_cols=False)
-    if (
-        tally.is_categorical
-        or np.isnan(pd.to_numeric(labels[:50].map(str), errors="coerce")).sum() > _MOST_WORDS
-    ):
+    texts = pd.Series(np.asarray(tally.labels, object)).map(str)
+    if tally.is_categorical or pd.to_numeric(texts[:50], errors="coerce").isna().sum() > _MOST_WORDS:
         return None
-    texts = labels.map(str)
-    words = labels[pd.to_numeric(texts, errors="coerce").isna()]
+    is_word = pd.to_numeric(texts, errors="coerce").isna()
+    words = texts[is_word].tolist()
     # Codes, such as those of the post, have no fractions, and keep their length with leading zeros.
-    lengths = set(map(len, texts.difference(words.map(str))))
+    lengths = set(texts[~is_word].str.len())
     if len(words) > _MOST_WORDS or not (
         texts.str.contains(r"\d\.\d").any() or (len(words) and len(lengths) > 1)
     ):

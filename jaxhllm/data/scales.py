@@ -146,6 +146,14 @@ class Scale:
         """Averages of numbers in the user's units: floats, Timestamps or Timedeltas."""
         return self.comparable(numbers.round().astype(np.int64)) if self.is_time else pd.Index(numbers)
 
+    def _parsed(self, texts: pd.Index) -> pd.Index:
+        """Dates in the column's own format, or else in one that leaves no doubt. Other texts stay as they are."""
+        with suppress(ValueError):
+            if self.form == "text":
+                return pd.to_datetime(texts, format=self.detail, utc=bool(self.zone))
+        own = Scale._of_text(texts)
+        return texts if own is None else pd.to_datetime(texts, format=own.detail, utc=bool(own.zone))
+
     def _ticks(self, index: Any) -> Numbers:
         if index.inferred_type in _NUMBER_TYPES:
             raise ValueError("a number is neither a date nor a duration")
@@ -155,9 +163,8 @@ class Scale:
             return _counted(spans, unit)
         if isinstance(index, pd.PeriodIndex):
             index = index.to_timestamp()
-        elif self.form == "text":
-            with suppress(ValueError):
-                index = pd.to_datetime(index, format=self.detail, utc=bool(self.zone))
+        elif index.inferred_type == "string":
+            index = self._parsed(index)
         mixed = bool(self.zone) and index.inferred_type == "datetime"
         moments = pd.to_datetime(index, format="ISO8601", utc=mixed)
         if self.zone is None:

@@ -1,6 +1,7 @@
 """A worksheet as the text of a CSV file, so that one set of rules finds its header and reads its cells."""
 
 import datetime as dt
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ EXCEL = (".xlsx", ".xlsm", ".xls", ".ods")
 
 def worksheet_as_csv(path: Path, sheet: str | None) -> bytes:
     """The named worksheet, or else the first, with a line for each of its rows."""
-    with path.open("rb") as stream:
+    # pandas calls calamine in a way that it has deprecated, which users cannot help.
+    with path.open("rb") as stream, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
-            cells = pd.read_excel(stream, sheet or 0, header=None, dtype=object, na_filter=False)
+            cells = pd.read_excel(
+                stream, sheet or 0, header=None, dtype=object, na_filter=False, engine="calamine"
+            )
         except ImportError, MemoryError:
             raise
-        # The zip and XML parsers behind pandas raise many kinds of error on bad bytes.
+        # Calamine's errors have no base class in common with those of pandas.
         except Exception as error:
             raise ValueError(f"It cannot be read as a workbook ({error}).") from None
     return cells.apply(_without_midnights).to_csv(header=False, index=False, lineterminator="\n").encode()

@@ -210,3 +210,51 @@ def test_a_survey_is_fitted_and_scored_with_its_design():
     assert float(mean) == pytest.approx(np.average(model.log_prob(table), weights=weights), abs=1e-6)
     assert words[-2] == "200"
     assert "--weights does not apply" in run("fit", "design.csv", *design, "--learner", "chow_liu").err
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
+def test_a_raw_table_goes_in_and_numbers_come_out(suffix):
+    rng = np.random.default_rng(0)
+    age = rng.integers(18, 90, 400)
+    table = pd.DataFrame(
+        {"id": range(400), "age": age, "size": np.where(age < 50, "tall", "venti"), "note": "?"}
+    )
+    table["day"], table["zip"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(age * 5, "D"), age % 20
+    getattr(table, f"to_{suffix.replace('xlsx', 'excel')}")(file := f"raw.{suffix}", index=False)
+    kinds = ("--ordinal", "size=venti,tall", "--nominal", "zip", "--ignore", "note")
+    fitted = run("fit", file, "--learner", "chow_liu", *kinds, "--save", "raw")
+    assert fitted.err.count("\n") == 1
+    assert (
+        "numeric: age, day\nordinal: size (venti to tall)\nnominal: zip\nleft out: id (an ID), note"
+        in fitted.out
+    )
+    assert run("score", "raw", file).out.endswith("over 400 observations\n")
+    assert run("query", "raw", "size", "--given", "age=80").table()["probability"][0] > 0.95
+    assert run("sample", "raw", "--given", "age=30..40", "--output", f"drawn.{suffix}").status == (
+        suffix == "xlsx"
+    )
+    if suffix != "xlsx":
+        drawn = getattr(pd, f"read_{suffix}")(f"drawn.{suffix}")
+        assert set(drawn["age"]) == set(range(30, 41))
+        assert pd.to_datetime(drawn["day"]).between(*table["day"].agg(["min", "max"])).all()
+
+
+def test_compiled_programs_are_kept_on_disk(folder):
+    environment = {name: value for name, value in os.environ.items() if "JAX_" not in name}
+    environment |= {
+        "XDG_CACHE_HOME": str(folder / "cache"),
+        "PYTHONPATH": str(Path(hllm.__file__).parents[1]),
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "jaxhllm",
+        "score",
+        "model",
+        "survey.csv",
+        "--counts",
+        "count",
+        "--pseudo",
+    ]
+    assert subprocess.run(command, env=environment, capture_output=True, check=True).stderr == b""
+    assert list((folder / "cache" / "jaxhllm").glob("jit_*"))

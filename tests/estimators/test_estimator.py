@@ -101,3 +101,18 @@ def test_a_cross_table_has_its_variables_as_features_and_an_array_is_always_rows
     assert LogLinearModel(lam=1e-7).fit(counts).feature_names_in_.tolist() == ["a", "b"]
     X = np.array([[11, 40], [12, 50], [13, 60], [11, 60]])
     assert LogLinearModel(lam=0.1).fit(X).model_.report.observations == 4
+
+
+def test_raw_columns_are_features_even_where_they_are_left_out():
+    size = np.random.default_rng(0).normal(size=100)
+    X = pd.DataFrame({"id": range(100), "size": size, "note": "none"})
+    with pytest.warns(UserWarning, match="Left out 'id'"):
+        classifier = LogLinearClassifier(lam=0.01, ignore=["note"]).fit(X, size > 0)
+    assert classifier.model_.kinds == {"size": "numeric", "y": "nominal"}
+    assert classifier.feature_names_in_.tolist() == list(X)
+    assert classifier.predict(np.array([[7, -9.0, "a"], [7, 1.5, "b"]], object)).tolist() == [False, True]
+
+
+def test_an_array_of_codes_stays_nominal():
+    codes = np.arange(100)[:, None] % 20
+    assert LogLinearModel(lam=1.0).fit(codes).model_.kinds == {0: "nominal"}
