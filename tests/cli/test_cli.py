@@ -245,16 +245,8 @@ def test_compiled_programs_are_kept_on_disk(folder):
         "XDG_CACHE_HOME": str(folder / "cache"),
         "PYTHONPATH": str(Path(hllm.__file__).parents[1]),
     }
-    command = [
-        sys.executable,
-        "-m",
-        "jaxhllm",
-        "score",
-        "model",
-        "survey.csv",
-        "--counts",
-        "count",
-        "--pseudo",
-    ]
+    # Any program will do, and a fit's takes seconds to compile.
+    script = "from jaxhllm.cli import main; main(['query', 'model', 'age']); import jax; jax.jit(abs)(1.0)"
+    command = [sys.executable, "-c", script]
     assert subprocess.run(command, env=environment, capture_output=True, check=True).stderr == b""
     assert list((folder / "cache" / "jaxhllm").glob("jit_*"))
