@@ -2,22 +2,20 @@
 
 An energy is a polynomial in these *features*. Full and contrast tables use each variable's Helmert
 contrasts. Ising tables use the indicator of each label, and multiply only indicators of the same label,
-so the features fall into one *channel* per label. Contrasts have a single channel.
+so the features fall into one *channel* per label. Contrasts have a single channel, and so have the
+standardized features of `standardized.py`.
 """
 
 from dataclasses import dataclass
 from functools import cache, cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxhllm._util.arrays import AnyArray, ragged, starts, take
-
-# A variable joins a bucket of wider ones only while that at most doubles the bucket's work.
-_MOST_PADDING = 2
+from jaxhllm._util.arrays import AnyArray, ragged, starts
+from jaxhllm.factors.standardized import Standardized
 
 
 @cache
@@ -61,8 +59,8 @@ class Indicators(NamedTuple):
         return np.stack([np.ones(indicators.shape), indicators], axis=2)
 
 
-# They are tuples because compiled programs are looked up by their hash. `Basis` asks only for their `matrix`.
-type ColumnBasis = Contrasts | Indicators
+# `Basis` asks only for their `matrix`. Compiled programs are looked up by the hash of the first two.
+type ColumnBasis = Contrasts | Indicators | Standardized
 
 
 @dataclass(frozen=True)
@@ -90,6 +88,16 @@ class Basis:
     @cached_property
     def is_ising(self) -> bool:
         return any(isinstance(column, Indicators) for column in self.columns)
+
+    @cached_property
+    def is_standardized(self) -> bool:
+        """If so, the features may be too few to carry the main effects, which get a coefficient for each level."""
+        return any(isinstance(column, Standardized) for column in self.columns)
+
+    @cached_property
+    def without_frequencies(self) -> Basis:
+        """A basis for the same levels that tables with other rows share, to be held fixed in compiled code."""
+        return Basis(tuple(map(Contrasts, self.sizes)), self.tally) if self.is_standardized else self
 
     @cached_property
     def tallied(self) -> int:
@@ -155,7 +163,7 @@ class Basis:
 
     @cached_property
     def projections(self) -> Float[np.ndarray, "features levels"]:
-        """What each level's main effect adds to each feature's coefficient. The features are orthogonal."""
+        """What each level's main effect adds to each feature's coefficient, unless the basis is standardized."""
         return self.values / np.maximum(np.sum(self.values**2, axis=1, keepdims=True), 1)
 
     def shared_channels(self, terms: Int[np.ndarray, "terms depth"]) -> Bool[np.ndarray, "terms channels"]:
@@ -172,33 +180,3 @@ class Basis:
     ) -> Float[np.ndarray, " features"]:
         """The mean of a power of each feature, when the levels have these frequencies."""
         return np.sum(frequencies[self.feature_owners, : self.values.shape[1]] * self.values**power, axis=1)
-
-    def features_at(self, codes: Int[Array, "variables rows"], dtype: Any) -> Float[Array, "features+1 rows"]:
-        """The value of every feature, and then of the constant, in each row.
-
-        Contrasts and indicators have one value up to some level, another at that level, and zero after it.
-        Two comparisons therefore take the place of a lookup in `values`, which any other basis would need.
-        """
-        values = np.vstack([self.values, np.ones(self.values.shape[1])])
-        level = values.shape[1] - 1 - np.argmax(values[:, ::-1] != 0, axis=1)
-        before, at = values[:, :1].astype(dtype), values[np.arange(len(values)), level, None].astype(dtype)
-        observed = take(codes, np.append(self.feature_owners, 0).astype(np.int32))
-        level = level.astype(codes.dtype)[:, None]
-        return jnp.where(observed < level, before, jnp.where(observed == level, at, 0))
-
-    @cached_property
-    def buckets(self) -> list[slice]:
-        """Runs of variables that can be padded to the same number of levels. Sizes must be descending."""
-        buckets, start = [], 0
-        for end in range(1, len(self.sizes) + 1):
-            members = self.sizes[start : end + 1]
-            # Many binary variables get a bucket to themselves, since their loss has a faster form.
-            binary_from_here = members[-1] == 2 < members[0] and len(self.sizes) - end > len(members)
-            if (
-                end == len(self.sizes)
-                or binary_from_here
-                or members[0] * len(members) > _MOST_PADDING * sum(members)
-            ):
-                buckets.append(slice(start, end))
-                start = end
-        return buckets

@@ -1,16 +1,18 @@
 """How a table's columns become the variables of a fit: their order, and the basis of each."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxhllm.data.ordering import Order, smoothed_frequencies
 from jaxhllm.data.variables import Variables, listed, sorted_labels
 from jaxhllm.factors.basis import Basis, ColumnBasis, Contrasts, Indicators
 from jaxhllm.factors.layout import Parameterization
+from jaxhllm.factors.standardized import Standardized
 from jaxhllm.factors.term_arrays import TermArray
 from jaxhllm.factors.terms import Term
 
@@ -44,17 +46,25 @@ class Encoding:
         level_counts: Float[np.ndarray, "variables levels"],
         parameterization: Parameterization,
         tally: Hashable = None,
+        degrees: Mapping[int, int] | None = None,
         *,
         by_shape: bool = False,
     ) -> Self:
-        """With `by_shape` the order depends on the sizes alone, so that tables of one shape share all programs."""
+        """With `by_shape` the order depends on the sizes alone, so that tables of one shape share all programs.
+
+        `degrees` is for the standardized basis. Columns that it does not list are taken as nominal.
+        """
         sizes, names = variables.sizes, variables.names
         columns = [column for column, size in enumerate(sizes) if size > 1]
         if not by_shape:
             columns.sort(key=lambda column: (*level_counts[column], repr(names[column])))
         columns.sort(key=lambda column: -sizes[column])
+        if parameterization == "standardized":
+            bases = [_standardized(variables, c, level_counts[c], (degrees or {}).get(c)) for c in columns]
+        else:
+            bases = _fixed_bases(variables, columns, parameterization)
         basis = Basis(
-            _column_bases(variables, columns, parameterization),
+            tuple(bases),
             None if tally is None else _tally_levels(variables, columns, tally),
         )
         if basis.features * basis.width > MAX_PAIR_CELLS:
@@ -103,10 +113,19 @@ def find_columns(variables: Variables, term: Any) -> list[int]:
     return positions
 
 
-def _column_bases(
+def _standardized(
+    variables: Variables, column: int, counts: Float[np.ndarray, " levels"], degree: int | None
+) -> Standardized:
+    frequencies = smoothed_frequencies(counts[: variables.sizes[column]])
+    if degree is None:
+        return Standardized.nominal(frequencies)
+    return Standardized.ordered(Order.of(variables, column, frequencies), frequencies, degree)
+
+
+def _fixed_bases(
     variables: Variables, columns: Sequence[int], parameterization: Parameterization
 ) -> tuple[ColumnBasis, ...]:
-    """This is the one place where a column is given its kind of basis."""
+    """The bases that depend on the levels alone."""
     if "ising" not in parameterization:
         return tuple(Contrasts(variables.sizes[column]) for column in columns)
     uses: Counter[Hashable] = Counter(label for levels in variables.levels for label in levels)

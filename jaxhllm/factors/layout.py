@@ -5,6 +5,8 @@ energy's, as a polynomial: one per feature, then one per *monomial*, a product o
 A table's weights are its coordinates in an orthonormal basis, so a block's norm is its table's norm.
 A full table holds a part for each of its sub-terms. Its parts of order one and zero are left out: the free
 main effects can stand in for them, so they are zero at every optimum.
+With a standardized basis each weight is simply a monomial's coefficient, and the main effects follow the
+monomials as *offsets*, one coefficient per level.
 """
 
 from collections.abc import Sequence
@@ -15,12 +17,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm._util.arrays import AnyArray, ragged, starts, sum_by, take
+from jaxhllm._util.arrays import NOWHERE, AnyArray, ragged, starts, sum_by, take
 from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.term_arrays import TermArray, places
 from jaxhllm.factors.terms import Term
 
-Parameterization = Literal["full", "contrast", "weighted_ising", "ising"]
+Parameterization = Literal["full", "contrast", "standardized", "weighted_ising", "ising"]
 
 
 class Entries(NamedTuple):
@@ -110,19 +112,39 @@ class Layout:
         """From the weights to the monomials."""
         return self._weights[1]
 
+    @property
+    def coefficient_count(self) -> int:
+        basis = self.basis
+        return basis.features + len(self.monomials.term) + basis.is_standardized * sum(basis.sizes)
+
+    @cached_property
+    def offset_places(self) -> Int[np.ndarray, "variables levels"] | None:
+        """Where each level's offset is among the coefficients, if there are offsets."""
+        if not self.basis.is_standardized:
+            return None
+        sizes = np.array(self.basis.sizes)
+        table = np.full((len(sizes), sizes.max()), NOWHERE, np.int32)
+        table[ragged(sizes)] = np.arange(self.coefficient_count - sizes.sum(), self.coefficient_count)
+        return table
+
     @cached_property
     def entries(self) -> Entries:
         """From all params to all coefficients."""
-        basis, weights = self.basis, self.weight_entries
-        feature, level = np.nonzero(basis.values)
-        variable = basis.feature_owners[feature]
+        mains, weights = self._main_entries(), self.weight_entries
         return Entries(
-            np.concatenate(
-                [starts(np.array(basis.sizes, np.int64))[variable] + level, self.mains + weights.source]
-            ),
-            np.concatenate([feature, basis.features + weights.target]),
-            np.concatenate([basis.projections[feature, level], weights.scale]),
+            np.concatenate([mains.source, self.mains + weights.source]),
+            np.concatenate([mains.target, self.basis.features + weights.target]),
+            np.concatenate([mains.scale, weights.scale]),
         )
+
+    def _main_entries(self) -> Entries:
+        basis = self.basis
+        if basis.is_standardized:
+            levels = np.arange(sum(basis.sizes))
+            return Entries(levels, self.coefficient_count - len(levels) + levels, np.ones(len(levels)))
+        feature, level = np.nonzero(basis.values)
+        first = starts(np.array(basis.sizes, np.int64))[basis.feature_owners[feature]]
+        return Entries(first + level, feature, basis.projections[feature, level])
 
     def extra_params(self, params: Float[np.ndarray, " params"]) -> Float[np.ndarray, " extras"]:
         return params[self.mains - self.extras : self.mains]
@@ -148,7 +170,7 @@ class Layout:
         """The term of each weight, and what the weights add to the monomials' coefficients."""
         term = self.monomials.term
         monomial = np.arange(len(term))
-        if self.parameterization == "weighted_ising":
+        if self.parameterization in ("weighted_ising", "standardized"):
             return term, Entries(monomial, monomial, np.ones(len(term)))
         if self.parameterization == "ising":
             return np.arange(len(self.terms)), Entries(term, monomial, np.ones(len(term)))

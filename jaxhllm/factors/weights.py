@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from math import prod
 from typing import Any
@@ -9,21 +10,24 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm._util.arrays import AnyArray, namespace, pad, starts, sum_by, take
+from jaxhllm._util.arrays import AnyArray, namespace, pad, ragged, starts, sum_by, take
 from jaxhllm.factors.basis import Indicators
 from jaxhllm.factors.encoding import Encoding
 from jaxhllm.factors.layout import Layout
-from jaxhllm.factors.tensors import AgreementFactors, Potentials, TableFactors, expand
+from jaxhllm.factors.tensors import AgreementFactors, Potentials, TableFactors, expand, pack_bases
 from jaxhllm.factors.terms import sub_terms
 
 type Chosen = Int[np.ndarray, " chosen"]
 
 
 def main_effects(
-    encoding: Encoding, coefficients: Float[AnyArray, " features"]
+    encoding: Encoding, coefficients: Float[AnyArray, " mains"]
 ) -> Float[AnyArray, "columns levels"]:
-    """Each column's table, padded with zeros, from the coefficients of the features."""
+    """Each column's table, padded with zeros, from the coefficients of the features, or from the offsets."""
     basis, shape = encoding.basis, (len(encoding.variables), max(encoding.variables.sizes))
+    if basis.is_standardized:
+        variable, level = ragged(np.array(basis.sizes))
+        return sum_by(encoding.columns[variable] * shape[1] + level, coefficients, prod(shape)).reshape(shape)
     cells = encoding.columns[basis.feature_owners, None] * shape[1] + np.arange(basis.values.shape[1])[None]
     effects = coefficients[:, None] * basis.values.astype(coefficients.dtype)
     return sum_by(cells, effects, prod(shape)).reshape(shape)
@@ -38,7 +42,30 @@ def term_factors(
 ) -> tuple[Potentials, ...]:
     """The chosen terms, or all, with the variables numbered as in the table. No table is padded."""
     chosen = np.arange(len(layout.terms)) if chosen is None else chosen
+    if layout.basis.is_standardized:
+        return _standardized(encoding, layout, chosen, weights)
     return tuple((_agreements if layout.basis.is_ising else _tables)(encoding, layout, chosen, weights))
+
+
+def _standardized(encoding: Encoding, layout: Layout, chosen: Chosen, weights: Any) -> tuple[Potentials, ...]:
+    """A term becomes a table, unless one of its columns has fewer features than a table would need."""
+    basis, first, xp = layout.basis, starts(layout.block_sizes), namespace(weights)
+    smooth, tables, in_bases = basis.widths < np.array(basis.sizes) - 1, [], []
+    functions = [matrix[0, :, 1:] for matrix in basis.matrices]
+    for index in chosen.tolist():
+        term = list(layout.terms[index])
+        places = first[index] + np.arange(layout.block_sizes[index]).reshape(basis.widths[term])
+        if smooth[term].any():
+            # These are packed as places, counted from one, so that traced weights need one lookup for each batch.
+            in_bases.append((encoding.columns[term].tolist(), places + 1))
+        else:
+            table = expand(take(weights, places), [functions[variable] for variable in term])
+            tables.append(TableFactors(encoding.columns[None, term].astype(np.int32), table[None]))
+    after_zero = xp.pad(weights, (1, 0))
+    batches = pack_bases(in_bases, dict(zip(encoding.columns.tolist(), functions, strict=True)))
+    return *tables, *(
+        replace(batch, weights=take(after_zero, batch.weights.astype(np.int64))) for batch in batches
+    )
 
 
 def _tables(encoding: Encoding, layout: Layout, chosen: Chosen, weights: Any) -> Iterator[TableFactors]:

@@ -22,6 +22,8 @@ _FEWEST_PARAMS, _USUAL_PARAMS, _MOST_PARAMS = 2**13, 2**14, 2**17
 _FEW_ROWS = _FEWEST_PARAMS // 4
 # A param costs the solver about as much as this many cells of the table cost the loss.
 _CELLS_PER_PARAM = 64
+# These axes depend on the table alone.
+_TABLE_AXES = ("levels", "width", "features", "tile_height", "mains")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,7 @@ class Capacity:
         lengths = {
             "params": params + sum(basis.sizes) + basis.tallied,
             "entries": params * (basis.channels if one_weight else 1) + np.count_nonzero(basis.values),
-            "coefficients": params + basis.features,
+            "coefficients": params + basis.features + sum(basis.sizes),
             "centring": params * (2.5 if encoding.parameterization == "full" else 4),
             "terms": min(max(memberships / 4, min(memberships, counts[2])), sum(counts[2:])),
             "memberships": memberships,
@@ -55,6 +57,7 @@ class Capacity:
             "pair_matrix": 1,
             "depth": max(min(4, design.max_order), 2),
         }
+        lengths |= dict.fromkeys(_TABLE_AXES, 1)
         return cls(design, {axis: max(int(length), 1) for axis, length in lengths.items()})
 
     @classmethod
@@ -63,7 +66,8 @@ class Capacity:
         lengths = dict(cls.first(design).lengths)
 
         def padding(axis: str, length: int) -> int:
-            lengths[axis] = max(length if axis in ("depth", "pair_matrix") else ceil((1 + spare) * length), 1)
+            fixed = axis in ("depth", "pair_matrix", *_TABLE_AXES)
+            lengths[axis] = max(length if fixed else ceil((1 + spare) * length), 1)
             return lengths[axis]
 
         Problem.padded(design, design.layout(terms), padding)
@@ -94,7 +98,8 @@ class Capacity:
         needs: dict[str, int] = {}
 
         def padding(axis: str, length: int) -> int:
-            needs[axis] = length
+            if axis not in _TABLE_AXES:
+                needs[axis] = length
             return max(length, self.lengths[axis])
 
         problem = Problem.padded(self.design, layout, padding)

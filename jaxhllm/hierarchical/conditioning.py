@@ -41,7 +41,7 @@ def curvatures(
 
 
 def main_scales(frequencies: Float[AnyArray, " mains"]) -> Float[Array, " mains"]:
-    return jax.lax.rsqrt(_MAIN_STIFFNESS * frequencies)
+    return jnp.where(frequencies > 0, jax.lax.rsqrt(_MAIN_STIFFNESS * frequencies), 0.0)
 
 
 def block_scales(

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.constraints import Constraints
+from jaxhllm.factors.degrees import find_degrees
 from jaxhllm.factors.encoding import Encoding
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.term_arrays import TermArray, among
@@ -61,8 +62,11 @@ class Design:
         devices = Devices(checked.devices)
         dataset = devices.with_common_levels(dataset)
         by_level = devices.total(level_counts(dataset.codes.T, dataset.counts, max(dataset.variables.sizes)))
+        checked = _resolved(checked, dataset, by_level, devices)
+        assert checked.parameterization != "auto" and not isinstance(checked.degree, int)
+        degrees = {dataset.variables.position(name): value for name, value in (checked.degree or {}).items()}
         encoding = Encoding.of(
-            dataset.variables, by_level, checked.parameterization, checked.tally, by_shape=by_shape
+            dataset.variables, by_level, checked.parameterization, checked.tally, degrees, by_shape=by_shape
         )
         if dataset.features is not None:
             checked.check_with_features(feature_terms=feature_terms)
@@ -142,3 +146,19 @@ class Design:
             self.penalty.weights(terms.orders, np.maximum(self.encoding.degrees_of_freedom(terms), 1))
             * ~forced
         )
+
+
+def _resolved(options: Options, dataset: Dataset, by_level: np.ndarray, devices: Devices) -> Options:
+    """With the parameterization named, and the degree of each ordered column listed.
+
+    "auto" is the paper's full tables, unless some column has an order for the basis to use.
+    """
+    ordered = dataset.features is None and set(dataset.variables.kinds) != {"nominal"}
+    if options.parameterization == "auto":
+        options = replace(options, parameterization="standardized" if ordered or options.degree else "full")
+    if options.parameterization != "standardized":
+        return options
+    degrees = find_degrees(dataset, by_level, options.degree, devices.total)
+    return replace(
+        options, degree=dict(zip(dataset.variables.named(degrees), degrees.values(), strict=True)) or None
+    )

@@ -54,7 +54,7 @@ def _report(optimum: Iterate, given_terms: bool) -> Report:
         optimality=optimum.optimality,
         steps=optimum.steps,
         loss=design.loss.name,
-        parameterization=options.parameterization,
+        parameterization=design.encoding.parameterization,
         penalty=design.penalty.name,
         solver=solver_name(options.solver),
         search="none" if given_terms else search.name,

@@ -30,7 +30,12 @@ def to_factors(
 
     With `kept`, the params must be on the host, and terms that are zero are left out unless they are kept.
     """
-    mains = Objective.coefficients(objective, params)[: layout.basis.features]
+    basis = layout.basis
+    mains = (
+        params[: layout.mains - layout.extras]
+        if basis.is_standardized
+        else Objective.coefficients(objective, params)[: basis.features]
+    )
     factors = _potentials(design, layout, mains, params, kept)
     return *factors, *_tally(design, objective, params), *design.constraints.impossible
 

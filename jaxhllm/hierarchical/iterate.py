@@ -122,9 +122,9 @@ class Iterate:
             if not self.search.on_grid:
                 parents = self.search.parents(self.active, complete_order)
                 coefficients = self.coefficients.astype(self.dtype)
-                return extension_gradients(kernel, layout.parameterization, coefficients, rows, parents)
+                return extension_gradients(kernel, layout, coefficients, rows, parents)
             kernel = StateKernel.of(kernel.loss, layout, lambda *_: objective.coefficient_count)
-        return grid_gradients(kernel, layout.parameterization, self.coefficients, rows)
+        return grid_gradients(kernel, layout, self.coefficients, rows)
 
 
 @jit

@@ -6,7 +6,7 @@ docs/options.md says what each keyword means.
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import MissingPolicy
@@ -23,7 +23,8 @@ class ModelKeywords(KindKeywords, total=False):
     """Those that apply whether the terms are given or searched for."""
 
     loss: LossName | Loss
-    parameterization: Parameterization
+    parameterization: Parameterization | Literal["auto"]
+    degree: int | Mapping[Hashable, int] | None
     impossible: Sequence[Mapping[Hashable, Hashable]]
     missing: MissingPolicy
     seed: int

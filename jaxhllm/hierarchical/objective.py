@@ -34,8 +34,8 @@ class Objective(eqx.Module):
     kernel: StateKernel | FieldKernel
     entries: Entries
     """From params to coefficients."""
-    centring: Entries
-    """From coefficients to what is added to them."""
+    centring: Entries | None
+    """From coefficients to what is added to them. Standardized features are centred already."""
     block: Int[AnyArray, " params"]
     """The term of each param. *Free* params, which come first, have none."""
     groups: Groups
@@ -52,7 +52,7 @@ class Objective(eqx.Module):
     @classmethod
     def of(cls, design: Design, layout: Layout, padding: Padding) -> Self:
         frequencies = design.data.frequencies
-        shifts = centring(layout, frequencies)
+        shifts = None if layout.basis.is_standardized else centring(layout, frequencies)
         terms = padding("terms", len(layout.terms))
         groups = design.penalty.groups(layout.array)
         memberships = padding("memberships", len(groups.group))
@@ -60,7 +60,7 @@ class Objective(eqx.Module):
         return cls(
             kernel=design.kernel.of(design.loss, layout, padding),
             entries=_padded(layout.entries, padding("entries", len(layout.entries.source))),
-            centring=_padded(shifts, padding("centring", len(shifts.source))),
+            centring=shifts and _padded(shifts, padding("centring", len(shifts.source))),
             block=pad_indices(block, padding("params", len(block))),
             groups=Groups(
                 pad_indices(groups.group, memberships),
@@ -71,8 +71,8 @@ class Objective(eqx.Module):
             orders=pad(layout.orders, terms, 2),
             term_weights=pad(design.term_weights(layout.array), terms),
             curvatures=pad(curvatures(layout, frequencies, design.loss), terms, 1),
-            main_frequencies=frequencies[frequencies > 0],
-            coefficient_count=padding("coefficients", layout.basis.features + len(layout.monomials.term)),
+            main_frequencies=pad(frequencies[frequencies > 0], padding("mains", sum(layout.basis.sizes))),
+            coefficient_count=padding("coefficients", layout.coefficient_count),
             tally=design.tally,
             ridge=np.array(design.penalty.ridge, float) if design.penalty.ridge else None,
             sparse=design.penalty.sparse,
@@ -83,8 +83,9 @@ class Objective(eqx.Module):
 
     def coefficients(self, params: Float[AnyArray, " params"]) -> Any:
         """The energy as a polynomial, and then the increments of any tally. It is linear in the params."""
-        uncentred = self.uncentred_coefficients(params)
-        polynomial = uncentred + self.centring.apply(uncentred, self.coefficient_count)
+        polynomial = self.uncentred_coefficients(params)
+        if self.centring is not None:
+            polynomial = polynomial + self.centring.apply(polynomial, self.coefficient_count)
         if self.tally is None:
             return polynomial
         return namespace(polynomial).concatenate([polynomial, self.increments(params)])
@@ -145,7 +146,8 @@ class Objective(eqx.Module):
     def independence(self) -> Float[AnyArray, " params"]:
         """The params of the model with main effects alone."""
         xp = namespace(self.main_frequencies)
-        return xp.pad(xp.log(self.main_frequencies), (0, len(self.block) - len(self.main_frequencies)))
+        mains = xp.log(xp.where(self.main_frequencies > 0, self.main_frequencies, 1))
+        return xp.pad(mains, (0, len(self.block) - len(mains)))
 
     def block_norms(self, params: Float[AnyArray, " params"]) -> Float[Array, " terms"]:
         return safe_sqrt(sum_by(self.block, params**2, self.groups.count))
@@ -159,8 +161,8 @@ class Objective(eqx.Module):
         self, per_term: Float[AnyArray, " terms"], free: Float[Array, " free"]
     ) -> Float[Array, " params"]:
         """One number for each param: its term's, or for a free param its entry of `free`. Padding gets zero."""
-        values = jnp.where(self.block < len(per_term), take(per_term, self.block), 0.0)
-        return values.at[: len(free)].set(free)
+        free = jnp.pad(free, (0, len(self.block) - len(free)))
+        return jnp.where(self.block < len(per_term), take(per_term, self.block), free)
 
 
 def _padded(entries: Entries, length: int) -> Entries:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm.data.declarations import Declarations, Names
@@ -23,7 +23,8 @@ class Options:
     """What `fit`, `fit_path` and `Problem` take as keywords. See docs/options.md."""
 
     loss: LossName | Loss = "auto"
-    parameterization: Parameterization = "full"
+    parameterization: Parameterization | Literal["auto"] = "auto"
+    degree: int | Mapping[Hashable, int] | None = None
     penalty: PenaltyName | Penalty = "hierarchical"
     max_order: int | None = None
     order_factor: float = 2.0
@@ -59,7 +60,15 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.loss, Loss):
             check_choice("loss", self.loss, ["auto", *LOSSES])
-        check_choice("parameterization", self.parameterization, Parameterization)
+        check_choice("parameterization", self.parameterization, ["auto", *get_args(Parameterization)])
+        if self.degree is not None:
+            for degree in self.degree.values() if isinstance(self.degree, Mapping) else [self.degree]:
+                check_count("degree", degree)
+            if self.parameterization not in ("auto", "standardized"):
+                raise ValueError(
+                    f"parameterization={self.parameterization!r} takes no account of order, so degree= cannot apply. "
+                    "Leave one of them out."
+                )
         check_choice("missing", self.missing, MissingPolicy)
         check_count("seed", self.seed, least=0)
         check_choice("search", self.search, SearchName)
@@ -110,6 +119,10 @@ class Options:
 
     def check_with_features(self, *, feature_terms: bool) -> None:
         """Refuse what a conditional model cannot have."""
+        if self.parameterization == "standardized" or self.degree is not None:
+            raise ValueError(
+                "With features, labels have no degree and no standardized basis. Leave that out."
+            )
         if self.tally is not None:
             raise ValueError("With features there can be no tally. Leave that option out.")
         if self.impossible or (feature_terms and "ising" in self.parameterization):

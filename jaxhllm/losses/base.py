@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhllm._util.arrays import products_of_others, take
+from jaxhllm._util.arrays import AnyArray, products_of_others, take
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.basis import Basis, strides
 from jaxhllm.factors.tensors import ImpossibleCells
-from jaxhllm.losses.conditionals import Conditionals, LogOdds, possible_levels
+from jaxhllm.losses.conditionals import Conditionals, LogOdds, buckets, possible_levels
 from jaxhllm.losses.rows import Rows
 
 type OfEnergies = Callable[[Float[Array, " states"]], Array]
@@ -97,22 +97,24 @@ class NodewiseLoss(Loss):
 
     def of_log_odds(
         self,
-        basis: Basis,
+        sizes: Sequence[int] | AnyArray,
         log_odds: LogOdds,
         codes: Int[Array, "variables rows"],
         impossible: Sequence[ImpossibleCells],
         unseen: Float[Array, "variables levels"] | None = None,
     ) -> Float[Array, " rows"]:
-        """The loss of each row, given the log-odds in each bucket of the basis. Every kernel ends here."""
-        possible = possible_levels(basis.sizes, impossible, codes)
-        losses = [
-            self.column_losses(
-                Conditionals.of(
-                    odds, codes[bucket], possible[bucket], None if unseen is None else unseen[bucket]
-                )
-            ).sum(axis=0)
-            for bucket, odds in zip(basis.buckets, log_odds, strict=True)
-        ]
+        """The loss of each row, given the log-odds in each bucket of variables. Every kernel ends here."""
+        levels = 1 + max((odds.shape[1] for odds in log_odds), default=1)
+        possible, losses, start = possible_levels(sizes, impossible, codes, levels), [], 0
+        for odds in log_odds:
+            bucket = slice(start, start := start + len(odds))
+            # Every variable has two levels, and a loss has a faster form if it knows that while tracing.
+            binary = odds.shape[1] == 1 and not impossible
+            allowed = np.ones((len(odds), 2, 1), bool) if binary else possible[bucket]
+            moved = None if unseen is None else unseen[bucket]
+            losses.append(
+                self.column_losses(Conditionals.of(odds, codes[bucket], allowed, moved)).sum(axis=0)
+            )
         return sum(losses[1:], losses[0]) if losses else jnp.zeros(codes.shape[1])
 
     @override
@@ -125,11 +127,13 @@ class NodewiseLoss(Loss):
             levels = np.arange(basis.sizes[bucket.start], dtype=np.int32)[:, None]
             return states + (levels - codes[bucket, None]) * strides(basis.sizes)[bucket, None, None]
 
-        places = [neighbours(bucket) for bucket in basis.buckets]
+        places = [neighbours(bucket) for bucket in buckets(basis.sizes)]
 
         def row_losses(energies: Array) -> Array:
             log_odds = [near[:, 1:] - near[:, :1] for near in (take(energies, place) for place in places)]
-            return self.of_log_odds(basis, log_odds, codes, rows.impossible, unseen).astype(energies.dtype)
+            return self.of_log_odds(basis.sizes, log_odds, codes, rows.impossible, unseen).astype(
+                energies.dtype
+            )
 
         return row_losses
 

@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxhllm._util.arrays import pad
 from jaxhllm._util.compiling import jit
+from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.kronecker import along_axes
-from jaxhllm.factors.layout import Parameterization, monomials
+from jaxhllm.factors.layout import Layout, monomials
 from jaxhllm.factors.term_arrays import TermArray, places
 from jaxhllm.losses.fields import FieldKernel
 from jaxhllm.losses.rows import Rows
@@ -99,11 +100,12 @@ class ExtensionGradients:
 
 def grid_gradients(
     kernel: StateKernel,
-    parameterization: Parameterization,
+    layout: Layout,
     coefficients: Float[np.ndarray, " coefficients"],
     rows: Rows,
 ) -> GridGradients:
     """All terms at once, by running the transform from coefficients to states backwards."""
+    basis, parameterization = layout.basis, layout.parameterization
     value, grid = jax.device_get(_grid_gradient(kernel, coefficients, rows))
     # An Ising term has one weight for all labels, so their gradients are added before squaring.
     if parameterization == "ising":
@@ -112,11 +114,11 @@ def grid_gradients(
         squares = np.sum(grid**2, axis=0)
     else:
         # Each axis is summed to two cells. Terms without the variable take its constant. Terms with it take its
-        # contrasts, and in full tables the constant too, divided by the size to turn coefficients into weights.
+        # features, and in full tables the constant too.
         lowest = 0 if parameterization == "full" else 1
         sums = [
-            np.array([[np.arange(size) == 0, (np.arange(size) >= lowest) / size]])
-            for size in kernel.basis.sizes
+            np.array([[np.arange(width + 1) == 0, (np.arange(width + 1) >= lowest) / divisor]])
+            for width, divisor in zip(basis.widths, _divisors(basis), strict=True)
         ]
         squares = along_axes(sums, grid**2)[0]
     return GridGradients(squares, len(kernel.basis.sizes), float(value))
@@ -124,15 +126,15 @@ def grid_gradients(
 
 def extension_gradients(
     kernel: FieldKernel,
-    parameterization: Parameterization,
+    layout: Layout,
     coefficients: Float[np.ndarray, " coefficients"],
     rows: Rows,
     parents: TermArray,
 ) -> ExtensionGradients:
     """The terms with one variable more than a parent. `parents` holds all its subsets, lowest order first."""
-    basis, variables, dtype = kernel.basis, parents.variable_count, coefficients.dtype
-    table = np.zeros((len(parents), variables), dtype)
-    for parent, channel, gradients in _monomial_gradients(kernel, coefficients, rows, parents):
+    basis, parameterization, dtype = layout.basis, layout.parameterization, coefficients.dtype
+    table = np.zeros((len(parents), parents.variable_count), dtype)
+    for parent, channel, gradients in _monomial_gradients(kernel, basis, coefficients, rows, parents):
         gradients = gradients.reshape(len(parent), basis.channels, -1)[np.arange(len(parent)), channel]
         values = gradients if parameterization == "ising" else gradients**2
         # Sum over the monomials of each parent, and over the features of each new variable.
@@ -142,14 +144,17 @@ def extension_gradients(
         table **= 2
     if parameterization == "full":
         _add_sub_terms(table, parents)
-    if not basis.is_ising:
-        # A coefficient is its weight over the root of the number of cells in the term's table.
-        table /= np.append(basis.sizes, 1).astype(dtype)[parents.variables].prod(axis=1, keepdims=True)
-        table /= np.array(basis.sizes, dtype)
+    table /= np.append(_divisors(basis), 1).astype(dtype)[parents.variables].prod(axis=1, keepdims=True)
+    table /= _divisors(basis).astype(dtype)
     # A variable that the parent already has makes no new term.
     parent, axis = np.nonzero(parents.real)
     table[parent, parents.variables[parent, axis]] = 0
     return ExtensionGradients(table, parents)
+
+
+def _divisors(basis: Basis) -> Int[np.ndarray, " variables"]:
+    """A coefficient is its weight over the root of the product of these, over the term's variables."""
+    return np.ones_like(basis.widths) if basis.is_ising or basis.is_standardized else np.array(basis.sizes)
 
 
 def _sum_runs(values: np.ndarray, firsts: Int[np.ndarray, " runs"], axis: int) -> np.ndarray:
@@ -157,14 +162,13 @@ def _sum_runs(values: np.ndarray, firsts: Int[np.ndarray, " runs"], axis: int) -
 
 
 def _monomial_gradients(
-    kernel: FieldKernel, coefficients: np.ndarray, rows: Rows, parents: TermArray
+    kernel: FieldKernel, basis: Basis, coefficients: np.ndarray, rows: Rows, parents: TermArray
 ) -> Iterator[
     tuple[
         Int[np.ndarray, " monomials"], Int[np.ndarray, " monomials"], Float[np.ndarray, "monomials features"]
     ]
 ]:
     """In batches: each monomial's parent and channel, and its gradient when multiplied by each feature."""
-    basis = kernel.basis
     parent, features, _ = monomials(basis, parents)
     depth = max(features.shape[1], kernel.tiles.contexts.shape[1] + 1)
     factors = pad(features.T.astype(np.int32), depth, basis.features).T
@@ -172,7 +176,11 @@ def _monomial_gradients(
         batch = slice(start, start + _PARENTS_PER_CALL)
         padded = pad(factors[batch], _PARENTS_PER_CALL, basis.features).T
         gradients = np.asarray(_extension_gradients(kernel, coefficients, rows, padded))
-        yield parent[batch], features[batch, 0] // basis.width, gradients[: len(parent[batch])]
+        yield (
+            parent[batch],
+            features[batch, 0] // basis.width,
+            gradients[: len(parent[batch]), : basis.features],
+        )
 
 
 def _add_sub_terms(table: Float[np.ndarray, "parents variables"], parents: TermArray) -> None:

@@ -32,7 +32,7 @@ class ConditionalFieldKernel(FieldKernel):
 
     def operands(self, coefficients: Float[Array, " coefficients"]) -> Any:
         """The slopes, and the operands of each copy."""
-        slopes, terms = _split(coefficients, self.basis.features, self.copies, len(self.pair_cells))
+        slopes, terms = _split(coefficients, self.feature_count, self.copies, len(self.pair_cells))
         return slopes, jax.vmap(super().operands)(terms)
 
     def _fields(self, operands: Any, chunk: Chunk) -> Float[Array, "features rows"]:

@@ -8,11 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhllm._util.arrays import AnyArray, take
+from jaxhllm._util.arrays import AnyArray, namespace, take
 from jaxhllm.factors.tensors import Factors, ImpossibleCells, TableFactors, TallyFactors
 
 # For each bucket of variables, the log-odds of each later level against level 0.
 type LogOdds = Sequence[Float[Array, "variables levels-1 rows"]]
+
+# A variable joins a bucket of wider ones only while that at most doubles the bucket's work.
+_MOST_PADDING = 2
+
+
+def buckets(sizes: tuple[int, ...]) -> list[slice]:
+    """Runs of variables that can be padded to the same number of levels. Sizes must be descending."""
+    found, start = [], 0
+    for end in range(1, len(sizes) + 1):
+        members = sizes[start : end + 1]
+        # Many binary variables get a bucket to themselves, since their loss has a faster form.
+        binary_from_here = members[-1] == 2 < members[0] and len(sizes) - end > len(members)
+        if end == len(sizes) or binary_from_here or members[0] * len(members) > _MOST_PADDING * sum(members):
+            found.append(slice(start, end))
+            start = end
+    return found
 
 
 class Conditionals(NamedTuple):
@@ -88,11 +104,17 @@ def _at_each_level(
 
 
 def possible_levels(
-    sizes: tuple[int, ...], impossible: Sequence[ImpossibleCells], codes: Int[Array, "variables rows"]
+    sizes: Sequence[int] | AnyArray,
+    impossible: Sequence[ImpossibleCells],
+    codes: Int[Array, "variables rows"],
+    most: int | None = None,
 ) -> Bool[AnyArray, "variables levels #rows"]:
-    """The levels that each variable has, less those that the rest of the row rules out. The observed level stays."""
-    levels = np.arange(max((2, *sizes)))[None, :, None]
-    exists = levels < np.array(sizes)[:, None, None]
+    """The levels that each variable has, less those that the rest of the row rules out. The observed level stays.
+
+    Traced sizes need `most`, the number of levels to pad to.
+    """
+    levels = np.arange(most or max((2, *sizes)))[None, :, None]
+    exists = levels < namespace(sizes).asarray(sizes)[:, None, None]
     if not impossible:
         return exists
     return exists & ((conditional_logits(impossible, codes, levels.size) == 0) | (codes[:, None] == levels))

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhllm._util.arrays import NOWHERE, PRECISION, AnyArray, dot, pad_indices, sum_by, take
+from jaxhllm._util.arrays import NOWHERE, AnyArray, dot, pad_indices, sum_by, take
 from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
 from jaxhllm.losses.base import Loss, NodewiseLoss
 from jaxhllm.losses.chunks import in_chunks
+from jaxhllm.losses.columns import Columns
 from jaxhllm.losses.conditionals import LogOdds
 from jaxhllm.losses.interface import Padding, ValueAndGrad
 from jaxhllm.losses.rows import Rows
@@ -33,7 +34,9 @@ _CELLS_PER_CONTEXT, _CELLS_PER_LINE = 24, 3
 class Operands(NamedTuple):
     """The coefficients, arranged once for all chunks of rows."""
 
-    mains: Float[Array, " features"]
+    mains: Float[Array, " features"] | None
+    main_odds: LogOdds | None
+    """The main effects are here and not in `mains` if the basis is standardized."""
     pairs: Float[Array, "channels width width"] | None
     tiles: Float[Array, "slabs tiles height contexts"]
     increments: Float[Array, " tallied"] | None
@@ -48,6 +51,30 @@ class Chunk(NamedTuple):
     covariates: Any
 
 
+class Tally(NamedTuple):
+    """The level of each variable that counts for a tally, or -1."""
+
+    levels: Int[AnyArray, " variables"]
+
+    @classmethod
+    def of(cls, basis: Basis) -> Self | None:
+        return None if basis.tally is None else cls(np.array(basis.tally, np.int32))
+
+    def add_to(self, log_odds: LogOdds, increments: Any, codes: Int[Array, "variables rows"]) -> LogOdds:
+        """A variable's level that is on gains the increment for the number of other variables that are on."""
+        on = codes == self.levels[:, None]
+        tallies = jnp.sum(on, axis=0, dtype=jnp.int32)
+        gains = jnp.where(
+            on, take(increments, jnp.maximum(tallies - 1, 0))[None], take(increments, tallies)[None]
+        )
+        added, start = [], 0
+        for odds in log_odds:
+            bucket = slice(start, start := start + len(odds))
+            counted = (self.levels[bucket, None] == np.arange(odds.shape[1] + 1)[None]).astype(odds.dtype)
+            added.append(odds + (counted[:, 1:] - counted[:, :1])[:, :, None] * gains[bucket, None])
+        return added
+
+
 class FieldKernel(eqx.Module):
     """Pairs are one matrix product per channel, unless they are few. Other terms are batched products of tiles."""
 
@@ -55,7 +82,9 @@ class FieldKernel(eqx.Module):
     pair_cells: Int[AnyArray, " coefficients"]
     """Where each coefficient of a pair lies in the upper triangle of the matrix of pairs."""
     tiles: Tiles
-    basis: Basis = eqx.field(static=True)
+    columns: Columns
+    tally: Tally | None
+    channels: int = eqx.field(static=True)
     dense_pairs: bool = eqx.field(static=True)
     copies: int = eqx.field(static=True)
 
@@ -64,7 +93,8 @@ class FieldKernel(eqx.Module):
         assert isinstance(loss, NodewiseLoss)
         basis, (term, features, _) = layout.basis, layout.monomials
         of_pair = layout.orders[term] == 2
-        cells = features[:, 0] * basis.width + features[:, 1] % basis.width
+        columns = Columns.of(layout, padding)
+        cells = features[:, 0] * ((len(columns.owners) - 1) // basis.channels) + features[:, 1] % basis.width
         cells = np.append(np.full(basis.features, NOWHERE), np.where(of_pair, cells, NOWHERE))
         tile_cost = 2 * of_pair.sum() * (_CELLS_PER_CONTEXT / tile_height(basis) + _CELLS_PER_LINE)
         # Padding treats this choice as an axis of length one or two. Axes never shrink, so a path switches once.
@@ -73,15 +103,19 @@ class FieldKernel(eqx.Module):
             or padding("pair_matrix", 1 + int(tile_cost > basis.features * basis.width)) > 1
         )
         tiles = Tiles.of(layout, padding, lowest_order=3 if dense else 2)
-        return cls(
-            loss, pad_indices(cells, padding("coefficients", len(cells))), tiles, basis, dense, layout.copies
-        )
+        cells = pad_indices(cells, padding("coefficients", layout.coefficient_count))
+        return cls(loss, cells, tiles, columns, Tally.of(basis), basis.channels, dense, layout.copies)
+
+    @property
+    def feature_count(self) -> int:
+        """With padding, but without the constant."""
+        return len(self.columns.owners) - 1
 
     def on(self, rows: Rows) -> ValueAndGrad:
         sum_over_rows = self._summed(rows)
 
         def on_chunk(operands: Operands, chunk: Chunk, loss: Callable) -> tuple[Array, Operands]:
-            return jax.value_and_grad(lambda operands: loss(self._fields(operands, chunk)))(operands)
+            return jax.value_and_grad(lambda operands: loss(self._log_odds(operands, chunk)))(operands)
 
         def value_and_grad(coefficients: Array) -> tuple[Array, Array]:
             operands, backward = jax.vjp(self.operands, coefficients)
@@ -94,7 +128,7 @@ class FieldKernel(eqx.Module):
         def on_shard(operands: Operands, per_row: tuple) -> Array:
             def on_chunk(chunk: tuple) -> Array:
                 return self.loss.of_log_odds(
-                    self.basis, self.log_odds(operands, *chunk), chunk[0], rows.impossible
+                    self.columns.sizes, self.log_odds(operands, *chunk), chunk[0], rows.impossible
                 )
 
             return jax.lax.map(on_chunk, jax.tree.map(in_chunks, per_row)).reshape(-1)[: per_row[0].shape[1]]
@@ -107,7 +141,7 @@ class FieldKernel(eqx.Module):
         self, operands: Operands, codes: Int[Array, "variables rows"], covariates: Any = None
     ) -> LogOdds:
         """Of each variable given the others, in these rows."""
-        return self._log_odds(self._fields(operands, self._chunk(operands, codes, covariates)))
+        return self._log_odds(operands, self._chunk(operands, codes, covariates))
 
     def extension_gradients(
         self, coefficients: Float[Array, " coefficients"], rows: Rows, parents: Int[Array, "depth parents"]
@@ -115,7 +149,8 @@ class FieldKernel(eqx.Module):
         """The gradient in the coefficient of each parent monomial times each feature."""
 
         def on_chunk(operands: Operands, chunk: Chunk, loss: Callable) -> Array:
-            return self._extensions(jax.grad(loss)(self._fields(operands, chunk)), chunk, parents)
+            of_fields = jax.grad(lambda fields: loss(self._log_odds(operands, chunk, fields)))
+            return self._extensions(of_fields(self._fields(operands, chunk)), chunk, parents)
 
         return self._summed(rows)(on_chunk, self.operands(coefficients))
 
@@ -127,94 +162,77 @@ class FieldKernel(eqx.Module):
         return (dot(values, residuals.T) + dot(changes, features[:-1].T))[None]
 
     def _summed(self, rows: Rows) -> Callable[[Callable, Operands], Any]:
-        """A function that adds up `on_chunk(operands, chunk, loss of the fields)` over all rows."""
-        per_row, unseen = (rows.codes, rows.covariates, rows.shares), rows.unseen_shares(self.basis.sizes)
+        """A function that adds up `on_chunk(operands, chunk, loss of the log-odds)` over all rows."""
+        per_row, sizes = (rows.codes, rows.covariates, rows.shares), self.columns.sizes
+        unseen = rows.unseen_shares(sizes, self.columns.levels)
 
         def sum_over_rows(on_chunk: Callable, operands: Operands) -> Any:
             @jax.jit
             def one(operands: Operands, codes: Array, covariates: Any, shares: Array) -> Any:
-                def loss(fields: Array) -> Array:
-                    losses = self.loss.of_log_odds(
-                        self.basis, self._log_odds(fields), codes, rows.impossible, unseen
-                    )
+                def loss(log_odds: LogOdds) -> Array:
+                    losses = self.loss.of_log_odds(sizes, log_odds, codes, rows.impossible, unseen)
                     return jnp.sum(losses * shares.astype(losses.dtype))
 
                 return on_chunk(operands, self._chunk(operands, codes, covariates), loss)
 
             def on_shard(operands: Operands, per_row: tuple) -> Any:
+                chunks = jax.tree.map(in_chunks, per_row)
+                used = len(chunks[2])
+                if self.tiles.used is not None:
+                    # Chunks of padding are skipped. Like padded tiles, that rules out second derivatives.
+                    used = jnp.max(chunks[2].any(axis=1) * np.arange(1, used + 1, dtype=np.int32))
+
                 # Differentiating the sum works each chunk again, so memory does not grow with the rows.
                 @jax.checkpoint
-                def add(total: Any, chunk: tuple) -> tuple[Any, None]:
-                    return jax.tree.map(jnp.add, total, one(operands, *chunk)), None
+                def add(index: Array, total: Any) -> Any:
+                    chunk = jax.tree.map(lambda values: take(values, index), chunks)
+                    return jax.tree.map(jnp.add, total, one(operands, *chunk))
 
-                chunks = jax.tree.map(in_chunks, per_row)
                 shapes = one.eval_shape(operands, *jax.tree.map(lambda values: values[0], chunks))
-                return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), chunks)[0]
+                return jax.lax.fori_loop(0, used, add, jax.tree.map(jnp.zeros_like, shapes))
 
             return over_shards(on_shard, operands, per_row, rows.mesh, summed=True)
 
         return sum_over_rows
 
     def _chunk(self, operands: Operands, codes: Array, covariates: Any) -> Chunk:
-        dtype = operands[0].dtype
+        dtype = jax.tree.leaves(operands)[0].dtype
         return Chunk(
             codes,
-            self.basis.features_at(codes, dtype),
+            self.columns.features_at(codes, dtype),
             None if covariates is None else covariates.astype(dtype),
         )
 
     def operands(self, coefficients: Float[Array, " coefficients"]) -> Operands:
-        basis, pairs, increments = self.basis, None, None
-        if basis.tally is not None:
+        features, pairs, increments = self.feature_count, None, None
+        if self.tally is not None:
             coefficients, increments = jnp.split(coefficients, [len(self.pair_cells)])
         if self.dense_pairs:
-            upper = sum_by(self.pair_cells, coefficients, basis.features * basis.width)
-            upper = upper.reshape(basis.channels, basis.width, basis.width)
+            width = features // self.channels
+            upper = sum_by(self.pair_cells, coefficients, features * width).reshape(-1, width, width)
             pairs = upper + upper.swapaxes(1, 2)
-        return Operands(coefficients[: basis.features], pairs, self.tiles.matrices(coefficients), increments)
+        main_odds = self.columns.main_odds(coefficients)
+        mains = coefficients[:features] if main_odds is None else None
+        return Operands(mains, main_odds, pairs, self.tiles.matrices(coefficients), increments)
 
     def _fields(self, operands: Operands, chunk: Chunk) -> Float[Array, "features rows"]:
-        (mains, pairs, matrices, increments), features = operands, chunk.features
+        pairs, features = operands.pairs, chunk.features
         if pairs is None:
             fields = jnp.zeros_like(features[:-1])
-        elif self.basis.channels == 1:
+        elif self.channels == 1:
             fields = dot(pairs[0], features[:-1])
         else:
-            fields = dot(pairs, features[:-1].reshape(*pairs.shape[:2], -1)).reshape(len(mains), -1)
-        if increments is not None:
-            fields += self._tally_fields(increments, chunk.codes)
-        return self.tiles.add_to(fields + mains[:, None], matrices, features)
+            fields = dot(pairs, features[:-1].reshape(*pairs.shape[:2], -1)).reshape(self.feature_count, -1)
+        if operands.mains is not None:
+            fields += operands.mains[:, None]
+        return self.tiles.add_to(fields, operands.tiles, features)
 
-    def _tally_fields(self, increments: Array, codes: Array) -> Float[Array, "features rows"]:
-        """A variable's level that is on gains the increment for the number of other variables that are on."""
-        basis = self.basis
-        owners, on = basis.feature_owners, basis.on(codes)
-        levels, tallies = np.array(basis.tally)[owners], jnp.sum(on, axis=0, dtype=jnp.int32)
-        shares = np.where(levels >= 0, basis.projections[np.arange(basis.features), levels], 0)
-        if_on, if_off = take(increments, jnp.maximum(tallies - 1, 0)), take(increments, tallies)
-        return jnp.asarray(shares, increments.dtype)[:, None] * jnp.where(
-            take(on, owners), if_on[None], if_off[None]
+    def _log_odds(self, operands: Operands, chunk: Chunk, fields: Array | None = None) -> LogOdds:
+        fields = self._fields(operands, chunk) if fields is None else fields
+        # A conditional model's operands have no offsets and no tally.
+        if not isinstance(operands, Operands):
+            return self.columns.log_odds(fields, None)
+        log_odds = self.columns.log_odds(fields, operands.main_odds)
+        return (
+            log_odds if self.tally is None else self.tally.add_to(log_odds, operands.increments, chunk.codes)
         )
-
-    def _log_odds(self, fields: Float[Array, "features rows"]) -> LogOdds:
-        return [self._bucket_log_odds(fields, bucket) for bucket in self.basis.buckets]
-
-    def _bucket_log_odds(self, fields: Array, bucket: slice) -> Float[Array, "variables levels-1 rows"]:
-        """The log-odds are linear in a variable's fields, with the differences of its features as weights."""
-        basis = self.basis
-        first, widths = basis.first[bucket], basis.widths[bucket]
-        place = np.arange(widths[0])
-        features = np.minimum(place, widths[:, None] - 1) + first[:, None]
-        features = features[:, None, :] + basis.width * np.arange(basis.channels)[:, None]
-        values = (
-            basis.values[features, : basis.sizes[bucket.start]] * (place < widths[:, None])[:, None, :, None]
-        )
-        odds = (values[..., 1:] - values[..., :1]).astype(fields.dtype)
-        odds = odds.reshape(len(first), -1, odds.shape[-1])
-        if basis.channels == 1 and widths[0] == widths[-1]:
-            gathered = fields[first[0] : first[-1] + widths[0]].reshape(len(first), widths[0], -1)
-        else:
-            gathered = take(fields, features.reshape(len(first), -1).astype(np.int32))
-        if odds.shape[1] == 1:
-            return odds.swapaxes(1, 2) * gathered
-        return jnp.einsum("vfl,vfr->vlr", odds, gathered, precision=PRECISION)

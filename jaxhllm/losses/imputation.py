@@ -28,9 +28,9 @@ def resample(
     That loss is the sum over observed cells of `-log p(cell given the other observed cells)`. One over that
     probability is the mean, over draws of the missing cells, of one over the full conditional.
     """
-    sizes, operands = kernel.basis.sizes, kernel.operands(coefficients)
+    sizes, operands = kernel.columns.sizes, kernel.operands(coefficients)
     # Naming the generator makes a fit the same whatever JAX's default generator is.
-    key, levels = jax.random.wrap_key_data(seed, impl="threefry2x32"), max(sizes)
+    key, levels = jax.random.wrap_key_data(seed, impl="threefry2x32"), kernel.columns.levels
 
     def log_conditionals(codes: Array) -> Float[Array, "variables levels rows"]:
         padded = [
@@ -42,7 +42,7 @@ def resample(
             logits += jnp.maximum(conditional_logits(rows.impossible, codes, levels), _RULED_OUT).astype(
                 logits.dtype
             )
-        return jax.nn.log_softmax(logits, axis=1, where=possible_levels(sizes, (), codes))
+        return jax.nn.log_softmax(logits, axis=1, where=possible_levels(sizes, (), codes, levels))
 
     def on_chunk(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         codes, missing, key = chunk

@@ -1,5 +1,6 @@
 """Weighted rows, as the losses see them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import equinox as eqx
@@ -55,15 +56,21 @@ class Rows(eqx.Module):
         """The counts, scaled to sum to one."""
         return jnp.asarray(self.counts) / jnp.sum(self.counts)
 
-    def unseen_shares(self, sizes: tuple[int, ...]) -> Float[Array, "variables levels"] | None:
-        """For each level without rows, the share of every row that is read as having that level instead."""
+    def unseen_shares(
+        self, sizes: Sequence[int] | AnyArray, most: int | None = None
+    ) -> Float[Array, "variables levels"] | None:
+        """For each level without rows, the share of every row that is read as having that level instead.
+
+        Traced sizes need `most`, the number of levels to pad to.
+        """
         if self.pseudo_count is None:
             return None
-        levels = max(sizes, default=1)
+        levels = most or max(sizes, default=1)
 
         def level_counts(codes: Array) -> Array:
             return sum_by(jnp.where(codes < 0, levels, codes), jnp.asarray(self.counts), levels)
 
-        unseen = (jax.lax.map(level_counts, self.codes) == 0) & (np.arange(levels) < np.array(sizes)[:, None])
+        exists = np.arange(levels) < jnp.asarray(sizes)[:, None]
+        unseen = (jax.lax.map(level_counts, self.codes) == 0) & exists
         counts = self.pseudo_count * unseen
         return counts / (jnp.sum(self.counts) + jnp.sum(counts, axis=1, keepdims=True))

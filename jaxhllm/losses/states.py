@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm._util.arrays import AnyArray, pad_indices, sum_by, take
 from jaxhllm.factors.basis import Basis, strides
-from jaxhllm.factors.kronecker import along_axes
+from jaxhllm.factors.kronecker import along_axes, merged
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.tensors import ImpossibleCells
 from jaxhllm.losses.base import Loss
@@ -30,6 +30,10 @@ class StateKernel(eqx.Module):
     loss: Loss
     cells: Int[AnyArray, " coefficients"]
     """Where each coefficient lies in the grid."""
+    matrices: list[Float[AnyArray, "channels levels 1+width"]]
+    """The transform along each axis of the grid, with small neighbouring axes merged."""
+    offsets: list[Int[AnyArray, "variables states"]] | None
+    """If the main effects are offsets, their places in each state of the first variables, and of the others."""
     basis: Basis = eqx.field(static=True)
     copies: int = eqx.field(static=True)
 
@@ -43,7 +47,9 @@ class StateKernel(eqx.Module):
         channels = prod(lengths) * np.repeat(np.arange(basis.channels), basis.width)
         features = layout.monomials.features
         cells = np.append(channels + offsets[:-1], channels[features[:, 0]] + offsets[features].sum(axis=1))
-        return cls(loss, pad_indices(cells, padding("coefficients", len(cells))), basis, layout.copies)
+        cells = pad_indices(cells, padding("coefficients", layout.coefficient_count))
+        matrices, offsets = merged(basis.matrices), _offsets_by_half(layout)
+        return cls(loss, cells, matrices, offsets, basis.without_frequencies, layout.copies)
 
     def on(self, rows: Rows) -> ValueAndGrad:
         mean = self.loss.mean(self.basis, rows)
@@ -65,21 +71,36 @@ class StateKernel(eqx.Module):
         )
 
     def _energies(self, grid: Array, coefficients: Array) -> Float[Array, " states"]:
-        """The polynomial plus any tally's energy. The tally's increments are the last of the coefficients."""
+        """The polynomial plus any offsets and tally. The tally's increments are the last of the coefficients."""
         energies = self._polynomial(grid)
+        if self.offsets is not None:
+            first, second = (take(coefficients, places).sum(axis=0) for places in self.offsets)
+            energies += (first[:, None] + second[None]).ravel()
         if self.basis.tally is None:
             return energies
         weights = jnp.cumsum(jnp.pad(coefficients[len(self.cells) :], (1, 0)))
         return energies + take(weights, state_tallies(self.basis.sizes, self.basis.tally))
 
     def _grid(self, coefficients: Float[Array, " coefficients"]) -> Float[Array, "channels grid"]:
-        channels = self.basis.channels
-        return sum_by(
-            self.cells, coefficients[: len(self.cells)], channels * prod(self.basis.widths + 1)
-        ).reshape(channels, -1)
+        channels, length = self.basis.channels, prod(matrix.shape[2] for matrix in self.matrices)
+        return sum_by(self.cells, coefficients[: len(self.cells)], channels * length).reshape(channels, -1)
 
     def _polynomial(self, grid: Float[Array, "channels grid"]) -> Float[Array, " states"]:
-        return along_axes(self.basis.matrices, grid).sum(axis=0)
+        return along_axes(self.matrices, grid).sum(axis=0)
+
+
+def _offsets_by_half(layout: Layout) -> list[Int[np.ndarray, "variables states"]] | None:
+    """The states form a matrix that is about square, so the sum of the offsets takes one pass over them."""
+    if layout.offset_places is None:
+        return None
+    sizes = layout.basis.sizes
+    half = min(range(len(sizes) + 1), key=lambda cut: prod(sizes[:cut]) + prod(sizes[cut:]))
+    return [
+        np.take_along_axis(
+            layout.offset_places[part], np.indices(sizes[part]).reshape(-1, prod(sizes[part])), 1
+        )
+        for part in (slice(half), slice(half, None))
+    ]
 
 
 def state_tallies(sizes: tuple[int, ...], levels: Sequence[int] | Array) -> Int[Array, " states"]:

@@ -2,7 +2,7 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxhllm._util.arrays import AnyArray, safe_sqrt, sum_by, take
 from jaxhllm.penalties.dykstra import Corrections, dykstra
@@ -35,6 +35,18 @@ class GroupNorm(eqx.Module):
 
     def norms(self, x: Float[Array, " size"]) -> Float[Array, " groups"]:
         return self.groups.norms(self._block_norms(x))
+
+    def ridge(self, x: Float[Array, " size"]) -> Float[Array, " size"]:
+        groups, norms = self.groups, self.norms(x)
+        curvatures = groups.weights**2 * take(self.radii / jnp.where(norms > 0, norms, jnp.inf), groups.group)
+        return self._spread(groups.sum_by_member(curvatures, self.blocks), 0.0)
+
+    def reversed(self, old: Float[Array, " size"], new: Float[Array, " size"]) -> Bool[Array, " size"]:
+        groups = self.groups
+        products = groups.weights**2 * take(sum_by(self.block, old * new, self.blocks), groups.member)
+        return self._spread(
+            groups.covered((groups.sum_by_group(products) < 0) & (self.radii > 0), self.blocks), False
+        )
 
     def start_prox(self, x: Float[Array, " size"]) -> NormEstimates:
         norms = self.norms(x)
@@ -86,4 +98,7 @@ class GroupNorm(eqx.Module):
         return safe_sqrt(sum_by(self.block, x**2, self.blocks))
 
     def _rescale(self, x: Float[Array, " size"], factors: Float[Array, " blocks"]) -> Float[Array, " size"]:
-        return x * jnp.where(self.block < self.blocks, take(factors, self.block), 1.0)
+        return x * self._spread(factors, 1.0)
+
+    def _spread(self, per_block: Array, free: ArrayLike) -> Array:
+        return jnp.where(self.block < self.blocks, take(per_block, self.block), free)

@@ -9,10 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhllm._util.arrays import dot
-from jaxhllm.solvers.interface import Scalar, Vector
-
-# A move and its change of the gradient show positive curvature only if the cosine of their angle is above this.
-_LEAST_COSINE = 1e-4
+from jaxhllm.solvers.interface import Scalar, Vector, shows_curvature
 
 
 class Curvature(eqx.Module):
@@ -40,7 +37,7 @@ class Curvature(eqx.Module):
     def updated(self, move: Vector, change: Vector) -> Curvature:
         """Replace the oldest pair. A new one that shows no positive curvature is stored as zeros."""
         length, change_length = jnp.linalg.norm(move), jnp.linalg.norm(change)
-        useful = jnp.sum(move * change) > _LEAST_COSINE * length * change_length
+        useful = shows_curvature(move, change)
         pair = jnp.where(useful, jnp.stack([change, move]) / length, 0.0).astype(jnp.float32)
         pairs = jnp.concatenate([self.pairs[2:], pair])
         products = dot(pairs, pair[1]).astype(move.dtype)

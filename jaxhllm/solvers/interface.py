@@ -17,6 +17,8 @@ Smooth = Callable[[Vector], tuple[Scalar, Vector]]
 
 # A flat direction must not send a step to infinity.
 LONGEST_STEP = 1e8
+# A move and its change of the gradient show positive curvature only if the cosine of their angle is above this.
+_LEAST_COSINE = 1e-4
 
 
 class ProximalPenalty(Protocol):
@@ -107,6 +109,11 @@ def proximal_step(
     moved = x - step * gradient
     point, memory, error = penalty.prox(moved, step, memory)
     return Trial(point, (moved - point) / step, error), memory
+
+
+def shows_curvature(move: Vector, change: Vector) -> Bool[Array, ""]:
+    """Whether a move and its change of the gradient can be used to learn the Hessian."""
+    return jnp.sum(move * change) > _LEAST_COSINE * jnp.linalg.norm(move) * jnp.linalg.norm(change)
 
 
 def select[Tree](condition: Bool[Array, ""], chosen: Tree, otherwise: Tree) -> Tree:

@@ -66,7 +66,7 @@ def test_baselines_match_cvxpy(penalty, max_order):
     assert fit(**options).report.objective == pytest.approx(convex_optimum(TABLE, 0.004, **options), rel=1e-7)
 
 
-@pytest.mark.parametrize("solver", ["spg", "accelerated", "quasi_newton"])
+@pytest.mark.parametrize("solver", ["spg", "accelerated", "quasi_newton", "two_metric"])
 def test_all_solvers_find_the_same_model(solver):
     model = fit(solver=solver, loss="exact")
     assert model.report.objective == pytest.approx(convex_optimum(TABLE, 0.004, loss="exact"), rel=1e-7)

@@ -13,10 +13,11 @@ from jaxhllm.solvers.accelerated import Accelerated
 from jaxhllm.solvers.loop import minimize
 from jaxhllm.solvers.quasi_newton import QuasiNewton
 from jaxhllm.solvers.spg import SpectralProjectedGradient
+from jaxhllm.solvers.two_metric import TwoMetric
 
 pytestmark = pytest.mark.usefixtures("x64")
 
-SOLVERS = [QuasiNewton(), Accelerated(), SpectralProjectedGradient()]
+SOLVERS = [TwoMetric(), QuasiNewton(), Accelerated(), SpectralProjectedGradient()]
 MEMBERS = [list(range(start, start + 3)) for start in range(10)]
 
 

@@ -1,0 +1,171 @@
+"""A two-metric method (Gafni and Bertsekas): L-BFGS steps where the penalty is smooth, proximal steps elsewhere."""
+
+from typing import Any, NamedTuple, Protocol, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhllm._util.arrays import dot
+from jaxhllm.solvers.interface import (
+    LONGEST_STEP,
+    Point,
+    ProximalPenalty,
+    Scalar,
+    Smooth,
+    Trial,
+    Vector,
+    proximal_step,
+    select,
+    shows_curvature,
+    unevaluated,
+)
+
+# The memory holds about this many numbers, so that it stays in a processor's cache, and at least ten pairs.
+_MEMORY_CELLS, _FEWEST_PAIRS = 2**20, 10
+# A coordinate's curvature is learnt from about the last twenty steps, and stays within this factor of the mean.
+_FORGETTING, _WIDEST_SPREAD = 0.95, 30.0
+# A step that raises the objective is shortened by this factor, and a success lengthens it again.
+_BACKTRACK = 0.3
+
+
+class GroupPenalty(ProximalPenalty, Protocol):
+    """A sum of norms, which is smooth wherever none of them is zero."""
+
+    def ridge(self, x: Vector) -> Vector:
+        """What `x` is multiplied by to give the gradient of the norms that are not zero."""
+        ...
+
+    def reversed(self, old: Vector, new: Vector) -> Bool[Array, " size"]:
+        """The coordinates of the groups that have passed zero on the way from `old` to `new`."""
+        ...
+
+
+class _Memory(NamedTuple):
+    """The inverse Hessian of L-BFGS in the compact form of Byrd, Nocedal and Schnabel, kept in a ring."""
+
+    moves: Float[Array, "pairs size"]
+    changes: Float[Array, "pairs size"]
+    """Of the gradient. Reading these two takes much of a step, so they are float32."""
+    inverse: Float[Array, "pairs pairs"]
+    """Of the products of each move with its own change, which is one, and with all later changes."""
+    count: Int[Array, ""]
+
+    @classmethod
+    def empty(cls, pairs: int, like: Vector) -> Self:
+        long, square = jnp.zeros((pairs, len(like)), jnp.float32), jnp.zeros((pairs, pairs), like.dtype)
+        return cls(long, long, square, jnp.int32(0))
+
+    def updated(self, move: Vector, change: Vector) -> _Memory:
+        """With the oldest pair replaced. A pair of zeros has no effect."""
+        place = self.count % len(self.inverse)
+        new = np.arange(len(self.inverse), dtype=np.int32) == place
+        moves, changes = (
+            jax.lax.dynamic_update_index_in_dim(
+                rows, row.astype(rows.dtype), place, 0, allow_negative_indices=False
+            )
+            for rows, row in ((self.moves, move), (self.changes, change))
+        )
+        kept = jnp.where(new[:, None] | new[None], 0.0, self.inverse)
+        column = new - dot(kept, _times(moves, change))
+        inverse = jnp.where(new[None], column[:, None], kept)
+        return _Memory(moves, changes, inverse, self.count + 1)
+
+
+class _State(eqx.Module):
+    current: Point
+    ridge: Vector
+    """The penalty's, at the current point."""
+    trial_ridge: Vector
+    lowest: Scalar
+    """The lowest objective so far."""
+    memory: _Memory
+    squares: Float[Array, "2 size"]
+    """Running sums of the squared moves and of the squared changes of the smooth part's gradient."""
+    step: Scalar
+    length: Scalar
+    """The share of the full step that is tried."""
+    prox_memory: Any
+
+
+class TwoMetric(eqx.Module):
+    """The groups that are not zero take an L-BFGS step, and a proximal step decides which are zero.
+
+    There is no inner problem to solve, so a long memory is cheap. That is what strongly dependent columns need.
+    The first guess at the inverse Hessian is a diagonal that is learnt from the same steps.
+    """
+
+    memory: int = eqx.field(static=True, default=100)
+
+    def init(self, x: Vector, penalty: GroupPenalty) -> _State:
+        start, zeros, one = unevaluated(x), jnp.zeros_like(x), jnp.ones((), x.dtype)
+        memory = _Memory.empty(min(self.memory, max(_MEMORY_CELLS // (2 * len(x)), _FEWEST_PAIRS)), x)
+        ridge, squares = penalty.ridge(x), jnp.stack([zeros, zeros])
+        return _State(
+            start, ridge, ridge, start.objective, memory, squares, one / 2, one, penalty.start_prox(x)
+        )
+
+    def step(
+        self, state: _State, point: Point, smooth: Smooth, penalty: GroupPenalty
+    ) -> tuple[_State, Trial]:
+        memory, squares, spread, step = _learn(state, point)
+        accepted = point.objective <= state.lowest + point.noise
+        current, ridge = select(accepted, (point, state.trial_ridge), (state.current, state.ridge))
+        length = jnp.where(accepted, jnp.minimum(state.length / _BACKTRACK, 1), state.length * _BACKTRACK)
+        x, nonzero = current.x, current.x != 0
+
+        # The two loops of L-BFGS, with the proximal step taken between them, where the gradient is smallest.
+        slope = nonzero * (current.gradient + ridge * x)
+        first = dot(memory.inverse, _times(memory.moves, slope))
+        explained = nonzero * _times(memory.changes.T, first)
+        proximal, prox_memory = proximal_step(
+            x, current.gradient - explained, step, penalty, state.prox_memory
+        )
+        direction = (slope - explained) / (1 / (step * spread) + ridge)
+        second = dot(first - _times(memory.changes, direction), memory.inverse)
+        direction += _times(memory.moves.T, second)
+
+        moved = x + length * jnp.where(nonzero, -direction, proximal.x)
+        moved = jnp.where(penalty.reversed(x, moved) | ((proximal.x == 0) & (length == 1)), 0.0, moved)
+        trial_ridge = penalty.ridge(moved)
+        subgradient = jnp.where(moved == 0, proximal.subgradient, trial_ridge * moved)
+        # The proximal step's subgradient holds at a zero only as far as that step is zero there too.
+        error = proximal.error + jnp.linalg.norm(jnp.where(moved == 0, proximal.x, 0.0)) / step
+        lowest = jnp.minimum(state.lowest, current.objective)
+        prox_memory = select(jnp.isfinite(error), prox_memory, state.prox_memory)
+        return (
+            _State(current, ridge, trial_ridge, lowest, memory, squares, step, length, prox_memory),
+            Trial(moved, subgradient, error),
+        )
+
+
+def _learn(state: _State, point: Point) -> tuple[_Memory, Float[Array, "2 size"], Vector, Scalar]:
+    """From the move to `point`: the memory, the running squares, each coordinate's share of the step, and the step."""
+    old, new = state.current.x, point.x
+    move, gradient_change = new - old, point.gradient - state.current.gradient
+    smooth_change = ((old != 0) & (new != 0)) * gradient_change
+    change = jnp.where(
+        (old != 0) & (new != 0),
+        gradient_change + state.trial_ridge * new - state.ridge * old,
+        (move != 0) * gradient_change,
+    )
+    useful, product = shows_curvature(move, change), jnp.sum(move * change)
+    # Each pair is scaled to a product of one, so that the short late steps count as much as the early ones.
+    scale = jax.lax.rsqrt(jnp.where(useful, product, 1.0))
+    move, change, smooth_change = (
+        jnp.where(useful, part * scale, 0.0) for part in (move, change, smooth_change)
+    )
+    squares = _FORGETTING * state.squares + jnp.stack([(smooth_change != 0) * move, smooth_change]) ** 2
+    totals = jnp.sum(squares, axis=1)
+    spread = jnp.sqrt(squares[0] * totals[1] / (squares[1] * totals[0]))
+    spread = jnp.where(spread > 0, jnp.clip(spread, 1 / _WIDEST_SPREAD, _WIDEST_SPREAD), 1.0)
+    # The shorter of the two Barzilai-Borwein steps.
+    step = jnp.sum(move * smooth_change) / jnp.sum(spread * smooth_change**2)
+    step = jnp.where((step > 0) & (step < LONGEST_STEP), step, state.step)
+    return state.memory.updated(move, change), squares, spread, step
+
+
+def _times(matrix: Float[Array, "rows columns"], vector: Float[Array, " columns"]) -> Float[Array, " rows"]:
+    return dot(matrix, vector.astype(matrix.dtype)).astype(vector.dtype)
