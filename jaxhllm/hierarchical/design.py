@@ -63,7 +63,8 @@ class Design:
         dataset = devices.with_common_levels(dataset)
         by_level = devices.total(level_counts(dataset.codes.T, dataset.counts, max(dataset.variables.sizes)))
         checked = _resolved(checked, dataset, by_level, devices)
-        assert checked.parameterization != "auto" and not isinstance(checked.degree, int)
+        assert checked.parameterization != "auto"
+        assert not isinstance(checked.degree, int)
         degrees = {dataset.variables.position(name): value for name, value in (checked.degree or {}).items()}
         encoding = Encoding.of(
             dataset.variables, by_level, checked.parameterization, checked.tally, degrees, by_shape=by_shape
