@@ -4,6 +4,7 @@ from . import extend as extend
 from . import graphs as graphs
 from . import kernels as kernels
 from . import latent as latent
+from . import nn as nn
 from . import optim as optim
 from . import plots as plots
 from . import sparsity as sparsity

@@ -16,6 +16,7 @@ LAYERS = [
     {"model", "kernels"},
     {"tuning"},
     {"hierarchical"},
+    {"nn"},
     {"statistics", "optim", "extend"},
     {"hierarchical.learner"},
     {"estimators.base"},

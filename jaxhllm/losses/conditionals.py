@@ -71,6 +71,13 @@ class Conditionals(NamedTuple):
         return jnp.concatenate([1 - self.targets.sum(axis=1, keepdims=True), self.targets], axis=1)
 
 
+def padded_logits(log_odds: LogOdds, levels: int) -> Float[Array, "variables levels rows"]:
+    """The log-odds of all buckets in one array, with a zero for level 0."""
+    return jnp.concatenate(
+        [jnp.pad(odds, ((0, 0), (1, levels - 1 - odds.shape[1]), (0, 0))) for odds in log_odds]
+    )
+
+
 def conditional_logits(
     factors: Sequence[Factors], codes: Int[Array, "variables rows"], levels: int
 ) -> Float[Array, "variables levels rows"]:

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxhllm._util.compiling import jit
 from jaxhllm.losses.chunks import in_chunks
-from jaxhllm.losses.conditionals import conditional_logits, possible_levels
+from jaxhllm.losses.conditionals import conditional_logits, padded_logits, possible_levels
 from jaxhllm.losses.fields import FieldKernel
 from jaxhllm.losses.rows import Rows
 
@@ -33,11 +33,7 @@ def resample(
     key, levels = jax.random.wrap_key_data(seed, impl="threefry2x32"), kernel.columns.levels
 
     def log_conditionals(codes: Array) -> Float[Array, "variables levels rows"]:
-        padded = [
-            jnp.pad(odds, ((0, 0), (1, levels - 1 - odds.shape[1]), (0, 0)))
-            for odds in kernel.log_odds(operands, codes)
-        ]
-        logits = jnp.concatenate(padded)
+        logits = padded_logits(kernel.log_odds(operands, codes), levels)
         if rows.impossible:
             logits += jnp.maximum(conditional_logits(rows.impossible, codes, levels), _RULED_OUT).astype(
                 logits.dtype

@@ -53,13 +53,11 @@ class StateKernel(eqx.Module):
 
     def on(self, rows: Rows) -> ValueAndGrad:
         mean = self.loss.mean(self.basis, rows)
-        return jax.value_and_grad(
-            lambda coefficients: mean(self._energies(self._grid(coefficients), coefficients))
-        )
+        return jax.value_and_grad(lambda coefficients: mean(self.energies(coefficients)))
 
     def row_losses(self, coefficients: Float[Array, " coefficients"], rows: Rows) -> Float[Array, " rows"]:
         row_losses = self.loss.row_losses(self.basis, replace(rows, pseudo_count=None))
-        return row_losses(self._energies(self._grid(coefficients), coefficients))
+        return row_losses(self.energies(coefficients))
 
     def grid_gradient(
         self, coefficients: Float[Array, " coefficients"], rows: Rows
@@ -69,6 +67,9 @@ class StateKernel(eqx.Module):
         return jax.value_and_grad(lambda grid: mean(self._energies(grid, coefficients)))(
             self._grid(coefficients)
         )
+
+    def energies(self, coefficients: Float[Array, " coefficients"]) -> Float[Array, " states"]:
+        return self._energies(self._grid(coefficients), coefficients)
 
     def _energies(self, grid: Array, coefficients: Array) -> Float[Array, " states"]:
         """The polynomial plus any offsets and tally. The tally's increments are the last of the coefficients."""

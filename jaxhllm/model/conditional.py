@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from equinox.internal import unvmap_any
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhllm._util.arrays import PRECISION, AnyArray, namespace, ragged, take
+from jaxhllm._util.compiling import jit
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.basis import strides
 from jaxhllm.factors.tensors import Factors, TableFactors
@@ -105,6 +106,7 @@ class AbstractConditional(eqx.Module):
             self.variables, (main_factors(self._main_effects(features)), *self._factors(features)), NO_FIT
         )
 
+    @jit
     def log_prob(
         self, features: Features, labels: Labels, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, ""]:
@@ -135,6 +137,7 @@ class AbstractConditional(eqx.Module):
         )
         return jnp.where(valid, jnp.where(complete, own, observed) - total, jnp.nan)
 
+    @jit
     def pseudo_log_prob(
         self, features: Features, labels: Labels, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, ""]:
@@ -149,20 +152,18 @@ class AbstractConditional(eqx.Module):
             A scalar, in nats.
         """
         features, (codes, valid) = jnp.asarray(self._features(features)), self._codes(labels)
-        filled = codes
-        if isinstance(labels, jax.Array) or (np.asarray(labels) == MISSING).any():
-            fixed, at = jax.lax.stop_gradient((self, features))
+        fixed, at = jax.lax.stop_gradient((self, features))
 
-            def draw() -> Array:
-                chain = fixed._traceable(at).sample(_key(key, at), 1, codes, sweeps=_FILLING_SWEEPS)
-                return chain[0]
+        def draw() -> Array:
+            return fixed._traceable(at).sample(_key(key, at), 1, codes, sweeps=_FILLING_SWEEPS)[0]
 
-            # Under vmap a condition that differs within the batch would run both branches every time.
-            filled = jax.lax.cond(unvmap_any(jnp.any(codes == MISSING)), draw, lambda: codes)
+        # Under vmap a condition that differs within the batch would run both branches every time.
+        filled = jax.lax.cond(unvmap_any(jnp.any(codes == MISSING)), draw, lambda: codes)
         logs = self._log_conditionals(features, filled[:, None])[..., 0]
         score = jnp.sum(jnp.where(codes[:, None] == np.arange(logs.shape[1])[None], logs, 0))
         return jnp.where(valid, score, jnp.nan)
 
+    @partial(jit, static_argnames=("chains", "sweeps"))
     def marginals(
         self,
         features: Features,
@@ -198,6 +199,7 @@ class AbstractConditional(eqx.Module):
             shares * jax.nn.softmax(energies - jax.lax.stop_gradient(energies))[None, None], axis=2
         )
 
+    @partial(jit, static_argnames=("chains", "sweeps"))
     def mode(
         self,
         features: Features,
@@ -224,6 +226,7 @@ class AbstractConditional(eqx.Module):
         draws = sharp.sample(_key(key, features), chains, given, sweeps=sweeps)
         return draws[jnp.argmax(sharp.energy(draws))]
 
+    @partial(jit, static_argnames="sweeps")
     def sample(
         self, features: Features, key: PRNGKeyArray, given: Labels | None = None, *, sweeps: int = SWEEPS
     ) -> Int[Array, " labels"]:
@@ -258,21 +261,22 @@ class AbstractConditional(eqx.Module):
         return jax.nn.log_softmax(logits, axis=1, where=None if exists.all() else exists[..., None])
 
     def _features(self, features: Features) -> Any:
+        features = namespace(*jax.tree.leaves(features)).asarray(features)
         if np.shape(features) != (self.in_features,):
             raise ValueError(
                 f"features has shape {np.shape(features)}, but one example has {self.in_features} features. "
                 "Use jax.vmap for a batch."
             )
-        return namespace(features).asarray(features)
+        return features
 
     def _codes(self, labels: Labels) -> tuple[Int[Array, " labels"], Array]:
         """As integers, and whether all are in range. They may have been booleans, or floats with NaN for -1."""
-        if np.shape(labels) != (len(self.variables),):
+        values = jnp.asarray(labels)
+        if values.shape != (len(self.variables),):
             raise ValueError(
-                f"labels has shape {np.shape(labels)}, but one example has a code for each of "
+                f"labels has shape {values.shape}, but one example has a code for each of "
                 f"{len(self.variables)} labels. Use jax.vmap for a batch."
             )
-        values = jnp.asarray(labels)
         values = jnp.nan_to_num(values, nan=MISSING) if jnp.issubdtype(values.dtype, jnp.floating) else values
         codes = values.astype(jnp.int32)
         whole = codes.astype(values.dtype) == values

@@ -1,10 +1,7 @@
-"""The hierarchical penalty for optax: training by minibatches, or inside a larger network, with exact zeros.
-
-A proximal step must use the metric of the gradient step before it, or the two settle on the wrong point.
-So `hierarchical_prox` follows plain gradient steps only, and Adam comes with its prox built in.
-"""
+"""Optimisers for the params of a `Problem`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,26 +9,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, ScalarLike
 
-from jaxhllm._util.arrays import AnyArray, sum_by, take
-from jaxhllm.hierarchical.objective import Objective, Strengths
+from jaxhllm._util.arrays import AnyArray
+from jaxhllm.hierarchical.objective import Objective
 from jaxhllm.hierarchical.problem import Problem, strengths_of
-from jaxhllm.penalties.group_norm import GroupNorm
+from jaxhllm.optim.proximal import Adam, AdamState, Penalized, at_step
 from jaxhllm.penalties.proximal import NormEstimates
-
-# Sweeps of the proximal map in each update. It resumes from the last update's norms, so a few keep up.
-_SWEEPS = 5
 
 
 class ProxState(NamedTuple):
     step: Int[Array, ""]
     estimates: NormEstimates
-
-
-class AdamState(NamedTuple):
-    prox: ProxState
-    mean: optax.OptState
-    mean_square: optax.OptState
-    largest_square: Float[Array, " params"]
 
 
 def hierarchical_prox(
@@ -63,14 +50,17 @@ def hierarchical_prox(
     >>> problem.term_norms(optax.apply_updates(params, updates)).tolist()
     [0.0]
     """
-    objective, strengths = problem.objective, strengths_of(problem, lam, term_weights)
+    penalized = _penalized(problem, lam, term_weights)
+
+    def init(params: Array) -> ProxState:
+        return ProxState(jnp.int32(0), penalized.first_estimates(params))
 
     def update(updates: Array, state: ProxState, params: Array) -> tuple[Array, ProxState]:
-        steps = jnp.full_like(params, _rate(learning_rate, state.step))
-        new, state = _prox(objective, strengths, params + updates, steps, state)
-        return new - params, state
+        steps = jnp.full_like(params, at_step(learning_rate, state.step))
+        new, estimates = penalized.prox(params + updates, steps, state.estimates)
+        return new - params, ProxState(optax.safe_increment(state.step), estimates)
 
-    return _on_pytrees(objective, lambda params: _start(objective, params), update)
+    return _on_pytrees(problem.objective, init, update)
 
 
 def proximal_adam(
@@ -86,6 +76,7 @@ def proximal_adam(
     """Adam on `problem.mean_loss`, with the problem's penalty applied in Adam's own metric.
 
     The weights of one term share their second moment, and it never falls (AMSGrad), so that the steps settle.
+    A term that is zero is judged by its mean gradient over the last 200 steps, so minibatches leave it there.
 
     Args:
         problem: Its terms and its penalty are used, and not its rows.
@@ -106,23 +97,17 @@ def proximal_adam(
     >>> problem.term_norms(optax.apply_updates(params, updates)["head"]).tolist()
     [0.0]
     """
+    penalized, adam = _penalized(problem, lam, term_weights), Adam(learning_rate, b1, b2, eps)
+    return _on_pytrees(
+        problem.objective, partial(AdamState.first, penalized), partial(adam.update, penalized)
+    )
+
+
+def _penalized(problem: Problem, lam: ScalarLike, term_weights: AnyArray | None) -> Penalized:
     objective, strengths = problem.objective, strengths_of(problem, lam, term_weights)
-    first, second = optax.ema(b1), optax.ema(b2)
-
-    def init(params: Array) -> AdamState:
-        return AdamState(
-            _start(objective, params), first.init(params), second.init(params), jnp.zeros_like(params)
-        )
-
-    def update(gradient: Array, state: AdamState, params: Array) -> tuple[Array, AdamState]:
-        mean, mean_state = first.update(gradient, state.mean)
-        square, square_state = second.update(gradient**2, state.mean_square)
-        largest = jnp.maximum(state.largest_square, _shared_by_blocks(objective, jnp.asarray(square)))
-        steps = _rate(learning_rate, state.prox.step) / (jnp.sqrt(largest) + eps)
-        new, prox_state = _prox(objective, strengths, params - steps * jnp.asarray(mean), steps, state.prox)
-        return new - params, AdamState(prox_state, mean_state, square_state, largest)
-
-    return _on_pytrees(objective, init, update)
+    return Penalized(
+        objective.block, objective.groups, objective.radii(strengths), objective.ridge_weights(strengths)
+    )
 
 
 def _on_pytrees(objective: Objective, init: Callable, update: Callable) -> optax.GradientTransformation:
@@ -147,49 +132,3 @@ def _on_pytrees(objective: Objective, init: Callable, update: Callable) -> optax
         )
 
     return optax.GradientTransformation(lambda params: tuple(map(init, vectors(params))), update_all)
-
-
-def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> Any:
-    return learning_rate(count) if callable(learning_rate) else learning_rate
-
-
-def _start(objective: Objective, params: Array) -> ProxState:
-    return ProxState(
-        jnp.int32(0), NormEstimates.at(jnp.maximum(objective.group_norms(jnp.asarray(params)), 1e-3))
-    )
-
-
-def _block_means(objective: Objective, values: Float[Array, " params"]) -> Float[Array, " terms"]:
-    count = objective.groups.count
-    return sum_by(objective.block, values, count) / jnp.maximum(
-        sum_by(objective.block, jnp.ones_like(values), count), 1
-    )
-
-
-def _shared_by_blocks(objective: Objective, values: Float[Array, " params"]) -> Float[Array, " params"]:
-    in_block = objective.block < objective.groups.count
-    return jnp.where(in_block, take(_block_means(objective, values), objective.block), values)
-
-
-def _prox(
-    objective: Objective,
-    strengths: Strengths,
-    moved: Float[Array, " params"],
-    steps: Float[Array, " params"],
-    state: ProxState,
-) -> tuple[Float[Array, " params"], ProxState]:
-    """The proximal point when each param took a step of its own length, the same throughout a block."""
-    groups, ridge = objective.groups, objective.ridge_weights(strengths)
-    scales = jnp.sqrt(jnp.maximum(steps, jnp.finfo(steps.dtype).tiny ** 0.5))
-    resolution = jnp.finfo(moved.dtype).eps ** 0.8
-    penalty = GroupNorm(
-        objective.block,
-        groups.scaled(_block_means(objective, scales)),
-        objective.radii(strengths).astype(moved.dtype),
-        resolution,
-        groups.count,
-        _SWEEPS,
-    )
-    point, estimates, _ = penalty.prox(moved / scales, jnp.ones((), moved.dtype), state.estimates)
-    new = point * scales if ridge is None else point * scales / (1 + 2 * steps * ridge)
-    return new.astype(moved.dtype), ProxState(optax.safe_increment(state.step), estimates)

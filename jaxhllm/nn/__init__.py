@@ -1,0 +1,6 @@
+"""Layers for networks. docs/networks.md describes them."""
+
+from jaxhllm.model.conditional import ConditionalModel
+from jaxhllm.nn.crf import CRF
+
+__all__ = ["CRF", "ConditionalModel"]
