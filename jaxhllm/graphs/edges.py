@@ -24,6 +24,7 @@ from jaxhllm.graphs.spanning import best_edges
 from jaxhllm.graphs.targets import Target
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.export import to_model
+from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import initial_state, optimize_terms
 from jaxhllm.losses.catalog import LossName
 from jaxhllm.losses.rows import Rows
@@ -53,6 +54,8 @@ class Cases:
     observations: float
     together: Float[np.ndarray, "variables variables"]
     """How many observations bear on each pair. Drawn cells and weights are no evidence, so tests use this."""
+    drawn_by: FitState | None = None
+    """The fit that drew the missing cells, if any did."""
 
     @cached_property
     def frequencies(self) -> list[Float[np.ndarray, " levels"]]:
@@ -138,7 +141,7 @@ class GraphData:
                 cases, rounds_left = self.cases(state.iterates[0].problem.rows, edges), rounds_left - 1
                 previous, edges = edges, edges_of(learned := learner(cases))
                 if edges == previous or not rounds_left:
-                    return cases, learned
+                    return replace(cases, drawn_by=state), learned
 
     def fitted(self, cases: Cases, edges: set[Term], learner: str, **details: float | str) -> Model:
         """The model with these edges, whose weights maximise the likelihood under a weak ridge or smoothing."""
@@ -148,7 +151,8 @@ class GraphData:
         if doubtful and affordable(design.encoding.variables.sizes, scopes, _QUICK_SHARE):
             return self.matched(cases, scopes, "exact", learner, **details)
         with jax.enable_x64(True):
-            state, ridge = initial_state(design), _RIDGE
+            # EM has nearly converged already, unless it had to use another loss.
+            state, ridge = (design.imputes and cases.drawn_by) or initial_state(design), _RIDGE
             while True:
                 state = optimize_terms(state, edges, [ridge / self.observations])
                 model, ridge = to_model(state.iterates[0], given_terms=True), ridge * _RIDGE_STEP

@@ -1,6 +1,7 @@
 """Latent trees and graphs of categorical columns."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from benchmarks.latent import planted
 from jaxhllm.graphs.bayesian import Network
 from jaxhllm.inference.engine import Engine
 from jaxhllm.inference.patterns import ExpectedCounts
+from jaxhllm.latent.discrete import read_rows
 from jaxhllm.solvers.em import EMOptions
 
 METHODS = ["nj", "rg", "clnj", "clrg", "regclnj", "regclrg"]
@@ -25,6 +27,16 @@ TRUTH = planted.topology(8, PAIRS, np.linspace(0.25, 0.45, 10))
 @pytest.fixture(scope="module")
 def table():
     return pd.DataFrame(planted.discrete_rows(TRUTH, 20_000, np.random.default_rng(0)))
+
+
+def test_each_repeat_of_a_row_draws_its_hidden_nodes_afresh(table):
+    rows = read_rows(table.iloc[:, :3], None, "use", 1.0)[1]
+    fit = rows.fit(planted.topology(3, [(0, 3), (1, 3), (2, 3)], np.full(3, 0.3)), EMOptions())
+    repeats = replace(rows, values=np.tile([0, 1, 0], (4000, 1)), counts=np.ones(4000))
+    drawn = repeats.completed([0, 1, 2], fit, np.random.default_rng(0)).values[:, 3]
+    weights = np.exp(fit.network.graph(fit.maximum.point).energy(np.array([[0, 1, 0, 0], [0, 1, 0, 1]])))
+    assert 0.05 < drawn.mean() < 0.95
+    assert drawn.mean() == pytest.approx(weights[1] / weights.sum(), abs=0.025)
 
 
 def test_em_never_falls(table):
