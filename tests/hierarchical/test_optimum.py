@@ -134,14 +134,15 @@ def test_what_each_search_finds_and_proves():
 
 
 def test_there_is_no_cap_on_the_order():
-    bits = np.random.default_rng(0).integers(2, size=(4000, 8))
-    bits[:, 5] = bits[:, :5].sum(axis=1) % 2
+    # Every state with an even sum over six of the columns occurs equally often, so no other term has any strength.
+    states = np.indices((2,) * 8).reshape(8, -1).T
+    bits = states[states[:, :6].sum(axis=1) % 2 == 0].repeat(30, axis=0)
     # The term's 64 weights are ±t, and lie in groups whose factors add up to 179. So 1 - tanh(t) = 179 * 8 * lam.
     odd = 179 * 8 * 1e-4 / 2
     information = np.log(2) + odd * np.log(odd) + (1 - odd) * np.log(1 - odd)
     strength = hllm.fit(bits, lam=1e-4).strengths[0, 1, 2, 3, 4, 5]
-    assert strength == pytest.approx(np.sqrt(2 * information), abs=0.005)
-    assert max(map(len, hllm.fit(bits, lam=1e-3, max_order=3).terms)) <= 3
+    assert strength == pytest.approx(np.sqrt(2 * information), abs=1e-5)
+    assert hllm.fit(bits, lam=1e-4, max_order=5).terms == []
 
 
 def test_a_wide_global_search_agrees_with_the_search_over_all_states():
