@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import NamedTuple
 
 import jax
@@ -20,15 +21,34 @@ class Component(NamedTuple):
     weights: Float[np.ndarray, " ..."]
     matrices: list[Float[np.ndarray, "levels width"]] | None = None
 
-    def table(self, levels: Sequence[Int[np.ndarray, " chosen"]] | None = None) -> Float[np.ndarray, " ..."]:
-        """All its cells, or only those at some levels of each variable."""
+    def table(self) -> Float[np.ndarray, " *levels"]:
+        return self.weights if self.matrices is None else np.asarray(expand(self.weights, self.matrices))
+
+    def select(self, levels: Sequence[Int[np.ndarray, " chosen"]]) -> Component:
+        """The same with only these levels of each variable."""
         if self.matrices is None:
-            return self.weights if levels is None else self.weights[np.ix_(*levels)]
-        if levels is None:
-            return np.asarray(expand(self.weights, self.matrices))
-        return np.asarray(
-            expand(self.weights, [matrix[rows] for matrix, rows in zip(self.matrices, levels, strict=True)])
+            return Component(self.weights[np.ix_(*levels)])
+        return Component(
+            self.weights, [matrix[rows] for matrix, rows in zip(self.matrices, levels, strict=True)]
         )
+
+    def transpose(self, axes: Sequence[int]) -> Component:
+        return Component(
+            self.weights.transpose(axes), self.matrices and [self.matrices[axis] for axis in axes]
+        )
+
+    def at(self, codes: Sequence[Int[np.ndarray, " ..."]]) -> Float[np.ndarray, " ..."]:
+        """Its values where the variables have these codes, which are broadcast together."""
+        shape = np.broadcast_shapes(*(column.shape for column in codes))
+        if self.matrices is None or prod(map(len, self.matrices)) <= prod(shape):
+            return self.table()[tuple(codes)]
+        # Codes that vary along the last axis go last, since they multiply the size of all that follows.
+        axes = sorted(range(len(codes)), key=lambda axis: codes[axis].shape[-1])
+        values = self.weights.transpose(axes).ravel()
+        for axis in axes:
+            features = self.matrices[axis][codes[axis]]
+            values = np.vecmat(features, values.reshape(*values.shape[:-1], features.shape[-1], -1))
+        return values[..., 0]
 
 
 def components(

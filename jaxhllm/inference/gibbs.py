@@ -17,8 +17,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm._util.arrays import NOWHERE, AnyArray, ragged, starts, take
 from jaxhllm._util.compiling import jit
-from jaxhllm.inference.elimination import draw
+from jaxhllm.inference.elimination import add, conditioned, draw
 from jaxhllm.inference.graph import FactorGraph, Tally
+from jaxhllm.inference.planning import Plan
 
 # A variable's factors are summed in *tiles* of this many, since scattering each sum to its variable is slow.
 _TILE = 4
@@ -82,6 +83,23 @@ def sweep(
         cells = tally and tally.start + jnp.sum(tally.on(chains.states), axis=0, dtype=jnp.int32)
         (chains, _), _ = jax.lax.scan(partial(redraw, tally), (chains, cells), replace(colours, tally=None))
     return chains
+
+
+def sweep_in_turn(
+    graph: FactorGraph,
+    states: Int[Array, "variables chains"],
+    free: Bool[AnyArray, "variables chains"],
+    power: Float[AnyArray, ""],
+    uniforms: Float[AnyArray, "variables chains"],
+) -> Int[Array, "variables chains"]:
+    """A sweep for a graph with terms in a basis, which `sweep` cannot read. Its program grows with the variables."""
+    for variable, size in enumerate(graph.sizes):
+        if tables := conditioned(graph, Plan((variable,), 1, size), states):
+            logits = jnp.broadcast_to(power * add(tables).values, (size, states.shape[1]))
+            states = states.at[variable].set(
+                jnp.where(free[variable], draw(logits, uniforms[variable]), states[variable])
+            )
+    return states
 
 
 def _redraw(

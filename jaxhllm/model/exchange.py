@@ -19,6 +19,7 @@ from jaxhllm.factors.tensors import Factors, constraints, unpack_tables
 from jaxhllm.factors.terms import Term, in_order
 from jaxhllm.io.archive import FilePath, replacing
 from jaxhllm.model.nodes import columns_of
+from jaxhllm.model.signs import signs
 from jaxhllm.model.strengths import strengths
 from jaxhllm.model.structure import scopes
 
@@ -39,14 +40,15 @@ def to_networkx(
 
     An edge has the pair's own `strength`, the highest `order` of what joins it, and a `weight`: the root
     of the summed squared strengths of all terms that hold the pair. `impossible` says whether an
-    impossible cell does. With `factor_nodes`, each term is instead a node, joined to its columns.
+    impossible cell does. Its `sign` is that of `Model.signs`.
+    With `factor_nodes`, each term is instead a node, joined to its columns.
 
     >>> from jaxhllm.factors.tensors import pack_tables
     >>> variables = Variables(("a", "b", "c"), ((0, 1),) * 3)
     >>> list(to_networkx(variables, pack_tables([((0, 2), np.eye(2))])).edges(data="order"))
     [('a', 'c', 2)]
     """
-    by_term = strengths(variables, factors)
+    by_term, directions = strengths(variables, factors), signs(variables, factors)
     impossible = scopes(constraints(factors))
     terms = in_order(term for term in by_term.keys() | impossible if len(term) > 1)
     graph, columns = import_networkx().Graph(), len(columns_of(variables))
@@ -69,6 +71,7 @@ def to_networkx(
                 )
             edge = graph.edges[pair]
             edge.update(order=len(term), weight=hypot(edge["weight"], strength))
+            edge.setdefault("sign", directions.get(term, 0))
             edge["impossible"] |= restricted
     return graph
 

@@ -22,6 +22,7 @@ from jaxhllm.model.exchange import to_networkx, write_uai
 from jaxhllm.model.nodes import columns_of, hidden_of, with_hidden
 from jaxhllm.model.queries import Columns
 from jaxhllm.model.report import NO_FIT, Report
+from jaxhllm.model.signs import signs
 from jaxhllm.model.storage import read_parts, write_model
 from jaxhllm.model.strengths import strengths
 from jaxhllm.model.structure import FixedFactors, scopes, with_table
@@ -98,6 +99,18 @@ class Model(Distribution):
         0.82
         """
         return {self.nodes.named(term): value for term, value in strengths(self.nodes, self.factors).items()}
+
+    @property
+    def signs(self) -> dict[tuple[Hashable, ...], int]:
+        """For each active pair, 1 if its columns rise together and -1 if one falls as the other rises.
+
+        It is 0 for a pair that is not monotone, such as a U-shaped one, and for a nominal column of over two levels.
+
+        >>> import jaxhllm as hllm
+        >>> hllm.fit_terms([[0, 0], [0, 1], [1, 0], [1, 1]], [(0, 1)], counts=[10, 20, 20, 10]).signs
+        {(0, 1): -1}
+        """
+        return {self.nodes.named(pair): sign for pair, sign in signs(self.nodes, self.factors).items()}
 
     @property
     def tally(self) -> pd.Series | None:

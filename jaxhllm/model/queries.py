@@ -150,13 +150,19 @@ def positions(variables: Variables, columns: Any) -> list[int]:
     return sorted(found) if isinstance(columns, set | frozenset) else found
 
 
-def kept_positions(variables: Variables, columns: Columns) -> list[int]:
-    """The places of the columns of one table: at least one, none twice, and not too many cells."""
+def distinct_positions(variables: Variables, columns: Columns) -> list[int]:
+    """The places of the columns of one term: at least one, and none twice."""
     keep = positions(variables, columns)
     if not keep or len(set(keep)) < len(keep):
         raise ValueError(
             f"Got the columns [{listed(variables.named(keep))}]. Name at least one, and none twice."
         )
+    return keep
+
+
+def kept_positions(variables: Variables, columns: Columns) -> list[int]:
+    """`distinct_positions` for a table, which must not have too many cells."""
+    keep = distinct_positions(variables, columns)
     size = prod(variables.sizes[variable] for variable in keep)
     if size > MAX_MARGINAL_CELLS:
         raise ValueError(

@@ -14,7 +14,7 @@ from jaxhllm._util.arrays import AnyArray, namespace
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.tensors import Factors, constraints, potentials
 from jaxhllm.inference.elimination import Elimination, Table, eliminate, log_sum, maximum, row_tables
-from jaxhllm.inference.gibbs import Chains, schedule, sweep
+from jaxhllm.inference.gibbs import Chains, schedule, sweep, sweep_in_turn
 from jaxhllm.inference.graph import FactorGraph, as_bits
 from jaxhllm.inference.joint import merged
 from jaxhllm.inference.planning import MAX_CELLS, Plan, plan
@@ -232,6 +232,8 @@ class Traceable:
         def advance(step: Array, chains: Chains) -> Chains:
             uniforms = jax.random.uniform(jax.random.fold_in(key, step), states.shape, dtype)
             power = jnp.minimum(1, 2 * (step + 1) / (sweeps if start is None else 1)).astype(dtype)
+            if graph.basis_terms:
+                return chains._replace(states=sweep_in_turn(graph, chains.states, free, power, uniforms))
             return sweep(colours, values, chains, free, base, power, uniforms)
 
         return jax.lax.fori_loop(0, sweeps, advance, Chains(states, zeros, zeros)).states.T

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.factors.components import components
+from jaxhllm.factors.components import Component, components
 from jaxhllm.model.model import Model
-from jaxhllm.model.queries import kept_positions
-from jaxhllm.plots import canvas
+from jaxhllm.model.queries import distinct_positions
+from jaxhllm.plots import canvas, curves
 from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, LINE_HEIGHT
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ _BESIDE_COLOUR_BAR = 0.8
 def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: Axes | None = None) -> Axes:
     """Draw a term's sum-to-zero table of log-potentials. Red cells are favoured, and blue ones avoided.
 
+    A term with a numeric column, or with an ordinal one of limited degree, is drawn over that column's own units:
+    as a curve for each level of a nominal partner, or as a surface. Further columns get panels.
+
     Args:
         model: A fitted model.
         term: Its columns. The first runs down and the second across. Further ones split the table into
@@ -46,8 +49,11 @@ def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: Axes | None =
     ('party', 'vote')
     """
     variables = model.nodes
-    positions = kept_positions(variables, term)
-    table = _table(model, positions)
+    positions = distinct_positions(variables, term)
+    component, kinds = _component(model, positions), {variables.kind(position) for position in positions}
+    if "numeric" in kinds or ("ordinal" in kinds and component.matrices):
+        return curves.draw(variables, positions, component, ax)
+    table = component.table()
     titles = [canvas.label(name) for name in variables.named(positions)]
     levels = [[canvas.label(level) for level in variables.levels[position]] for position in positions]
     if table.ndim == 1:
@@ -91,11 +97,11 @@ def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: Axes | None =
     return ax
 
 
-def _table(model: Model, positions: list[int]) -> Float[np.ndarray, " *levels"]:
+def _component(model: Model, positions: list[int]) -> Component:
     """The sum-to-zero component, with its axes in the order asked for."""
     for found, component in components(model.factors, model.nodes.sizes).items():
         if list(found) == sorted(positions):
-            return component.table().transpose([found.index(position) for position in positions])
+            return component.transpose([found.index(position) for position in positions])
     raise ValueError(
         f"{model.nodes.named(positions)} is not a term of this model. Choose one from model.terms."
     )

@@ -14,6 +14,7 @@ from jaxtyping import Float
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.terms import Term
 from jaxhllm.model.model import Model
+from jaxhllm.model.signs import signs
 from jaxhllm.model.strengths import strengths as term_strengths
 from jaxhllm.plots import canvas
 from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, GREY, order_colour
@@ -45,7 +46,7 @@ def graph(
 ) -> Axes:
     """Draw pairs as lines, and each higher-order term as a square joined to its columns. Width is strength.
 
-    The picture says how many terms it leaves out.
+    An ordered pair with a negative sign is dashed. The picture says how many terms it leaves out.
 
     Args:
         model: A `Model`, a Gaussian tree or a `Topology`.
@@ -80,6 +81,7 @@ def graph(
         unjoined = []
 
     nodes = {variable: node for node, variable in enumerate(joined + unjoined)}
+    falling = {tuple(nodes[variable] for variable in pair) for pair in _falling(model) & shown.keys()}
     shown = {tuple(nodes[variable] for variable in term): value for term, value in shown.items()}
     texts = [textwrap.fill(canvas.label(name), _LABEL_WIDTH) for name in variables.named(nodes)]
     # At low resolutions, text comes out a little wider than it measures.
@@ -96,11 +98,11 @@ def graph(
     width, height = canvas.size_of(ax) / scale
     ax.set(xlim=(0, width), ylim=(-_KEY_HEIGHT, height - _KEY_HEIGHT))
     ax.set_axis_off()
-    _draw_terms(ax, shown, points, boxes, scale)
+    _draw_terms(ax, shown, falling, points, boxes, scale)
     hidden = [variable >= observed for variable in nodes]
     for node, text in enumerate(texts):
         _draw_column(ax, text, points[node], node < len(joined), hidden[node], scale)
-    _draw_key(ax, shown, notes, scale)
+    _draw_key(ax, shown, bool(falling), notes, scale)
     return ax
 
 
@@ -111,6 +113,14 @@ def _parts(model: Any) -> tuple[Variables, int, Strengths]:
     shape = topology_of(model)
     strengths = dict(zip(map(tuple, shape.pairs.tolist()), np.exp(-shape.lengths).tolist(), strict=True))
     return Variables(shape.names, ()), shape.observed, strengths
+
+
+def _falling(model: Any) -> set[Term]:
+    """The pairs with an ordered column in which one falls as the other rises. Two labels' order is arbitrary."""
+    if not isinstance(model, Model) or set(model.nodes.kinds) == {"nominal"}:
+        return set()
+    found = signs(model.nodes, model.factors)
+    return {pair for pair in found if found[pair] < 0 and set(map(model.nodes.kind, pair)) != {"nominal"}}
 
 
 def _strongest(strengths: Strengths, max_pairs: int, max_higher: int) -> tuple[Strengths, list[str]]:
@@ -177,7 +187,9 @@ def _opacity(share: np.ndarray | float) -> np.ndarray:
     return np.minimum(0.3 + share, 0.9)
 
 
-def _draw_terms(ax: Axes, shown: Strengths, points: Points, boxes: Points, scale: float) -> None:
+def _draw_terms(
+    ax: Axes, shown: Strengths, falling: set[Term], points: Points, boxes: Points, scale: float
+) -> None:
     from matplotlib.collections import LineCollection
     from matplotlib.colors import to_rgba
 
@@ -192,7 +204,12 @@ def _draw_terms(ax: Axes, shown: Strengths, points: Points, boxes: Points, scale
         for (term, _), share in zip(lines, shares, strict=True)
     ]
     segments = [route(start, end, points, obstacles) for _, (start, end) in lines]
-    ax.add_collection(LineCollection(segments, linewidths=_width(shares, scale), colors=colours, zorder=0.9))
+    styles = ["--" if term in falling else "-" for term, _ in lines] or "-"
+    ax.add_collection(
+        LineCollection(
+            segments, linewidths=_width(shares, scale), linestyles=styles, colors=colours, zorder=0.9
+        )
+    )
     fills = [order_colour(len(term)) for term in higher]
     ax.scatter(*factors.T, s=(8 * scale) ** 2, c=fills, marker="s", edgecolors="white", linewidths=0.6)
 
@@ -204,11 +221,13 @@ def _draw_column(ax: Axes, text: str, point: np.ndarray, joined: bool, hidden: b
     ax.text(x, y, text, ha="center", va="center", size=FONT_SIZE * scale, color=colour, bbox=box, **AS_TEXT)
 
 
-def _draw_key(ax: Axes, shown: Strengths, notes: list[str], scale: float) -> None:
+def _draw_key(ax: Axes, shown: Strengths, has_falling: bool, notes: list[str], scale: float) -> None:
     line, strongest, keys = canvas.pyplot().Line2D, max(shown.values(), default=0), []
     for share, prefix in [(1, "strength "), (0.25, "")] if strongest else []:
         style = {"lw": _width(share, scale), "alpha": _opacity(share), "solid_capstyle": "butt"}
         keys.append(line([], [], color=order_colour(2), label=f"{prefix}{share * strongest:.2g}", **style))
+    if has_falling:
+        keys.append(line([], [], color=order_colour(2), label="negative", linestyle="--"))
     for order in sorted({len(term) for term in shown} - {2}):
         style = {"marker": "s", "markersize": 7 * scale, "lw": 0.8}
         keys.append(line([], [], color=order_colour(order), label=f"order {order}", **style))

@@ -95,3 +95,9 @@ def test_estimated_log_probs_have_honest_errors(models, rows):
     errors = np.array(found.attrs["standard_error"])
     assert (np.abs(found - models[1].log_prob(rows[1])) <= 4 * errors + 1e-9).all()
     assert errors.mean() < 0.1
+
+
+def test_traced_chains_see_the_terms(models):
+    drawn = jax.jit(lambda model: model.traceable.sample(jax.random.key(0), 2000, sweeps=40))(models[0])
+    found = np.bincount(drawn[:, 0] * SIZES[2] + drawn[:, 2], minlength=SIZES[0] * SIZES[2]) / 2000
+    np.testing.assert_allclose(found, models[1].marginal(["a", "c"]), atol=0.03)

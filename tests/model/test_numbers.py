@@ -1,8 +1,12 @@
 """Queries speak in the units of numeric columns."""
 
+import io
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import jaxhllm as hllm
 from jaxhllm.data.table import read_table
@@ -124,3 +128,28 @@ def test_a_missing_number_gets_its_conditional_mean(model, table, method, tolera
     np.testing.assert_allclose(
         model.impute(rows, method=method)["age"], model.predict(rows, "age"), atol=tolerance
     )
+
+
+def test_only_monotone_pairs_have_signs(model):
+    ordered = replace(model.variables, kinds=("numeric",) * 3 + ("ordinal",))
+    model = hllm.Model(ordered, model.factors, REPORT)
+    assert model.signs == {("age", "pay"): 1, ("age", "kids"): 0, ("pay", "day"): -1}
+    assert (
+        hllm.graphs.adjacency(model).loc["pay", "day"] < 0 < hllm.graphs.adjacency(model).loc["age", "kids"]
+    )
+    assert model.to_networkx().edges["pay", "day"]["sign"] == -1
+    assert "negative" in [
+        text.get_text() for text in hllm.plots.graph(model, ax=Figure().subplots()).get_legend().texts
+    ]
+
+
+def test_terms_are_drawn_over_their_own_units(model):
+    ages, pays = (model.variables.bins[name].means for name in ("age", "pay"))
+    curves = hllm.plots.term(model, ("kids", "age"), ax=Figure().subplots())
+    assert [text.get_text() for text in curves.get_legend().texts] == list("0123")
+    effects = model.effects().loc[lambda frame: frame["term"] == ("age", "kids"), "estimate"].to_numpy()
+    np.testing.assert_allclose(curves.lines[1].get_xydata(), np.column_stack([ages, effects[1::4]]))
+    surface = hllm.plots.term(model, ("pay", "age"), ax=Figure().subplots())
+    np.testing.assert_allclose([surface.get_xlim(), surface.get_ylim()], [ages[[0, -1]], pays[[0, -1]]])
+    for term in ("day", ("pay", "day")):
+        hllm.plots.term(model, term, ax=Figure().subplots()).figure.savefig(io.BytesIO())
