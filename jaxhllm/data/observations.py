@@ -47,6 +47,10 @@ class Observations:
         cluster = self.stratum if self.cluster is None else self.cluster
         return moved.select(np.lexsort((self.weight, moved.row, cluster)))
 
+    def without_empty_rows(self) -> Self:
+        """The same observations, with only the rows that have some numbered."""
+        return self.merged(np.cumsum(self.counts > 0) - 1, int(np.count_nonzero(self.counts)))
+
     def select(self, groups: Int[np.ndarray, " chosen"]) -> Self:
         return replace(
             self,

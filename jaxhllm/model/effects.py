@@ -2,116 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
+from itertools import combinations, product
 from math import prod
 from numbers import Real
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from jaxhllm.data.variables import Variables, listed
-from jaxhllm.factors.components import components
-from jaxhllm.factors.tensors import Factors
-from jaxhllm.factors.terms import Term, closure, in_order
+from jaxhllm._util.checks import check_count
+from jaxhllm.data.variables import Variables, listed, plain
+from jaxhllm.factors.components import Component, components
+from jaxhllm.factors.tensors import Factors, expand
+from jaxhllm.factors.terms import Term, in_order
+from jaxhllm.model.coding import Coding, bases_of, seen_levels
 from jaxhllm.model.report import Covariance, Report
 
 # A variance or a squared length below this is rounding error.
 _NO_VARIANCE, _NO_LENGTH = 1e-24, 1e-10
+# By default, ordered columns are listed at fewer levels until there are at most this many rows.
+_MOST_ROWS = 2**17
 
 Weights = Sequence[Float[np.ndarray, " levels"]]
-
-
-@dataclass(frozen=True, eq=False)
-class Coding:
-    """A numbering of the parameters of some terms. Each parameter is added to a few cells of one table.
-
-    Main effects and full tables have a parameter for each cell with no first level in it. Ising tables
-    have theirs where the labels agree. Saved covariances rely on this numbering, so it must not change.
-
-    >>> Coding.of(Variables(("a", "b"), ((0, 1), (0, 1, 2))), [(0, 1)], "full").numbers[0, 1].tolist()
-    [[-1, -1, -1], [-1, 3, 4]]
-    """
-
-    numbers: dict[Term, Int[np.ndarray, "*levels"]]
-    """For each column and each term, the parameter of every cell, or -1."""
-    owned: dict[Term, range]
-    ising: bool
-
-    @classmethod
-    def of(cls, variables: Variables, terms: Iterable[Term], parameterization: str) -> Self:
-        ising, numbers, owned, count = "ising" in parameterization, {}, {}, 0
-        for term in [*((column,) for column in range(len(variables))), *in_order(closure(terms))]:
-            levels = [variables.levels[column] for column in term]
-            table = np.full([len(labels) for labels in levels], -1, np.int32)
-            if not ising or len(term) == 1:
-                inner = table[(slice(1, None),) * len(term)]
-                inner[...] = count + np.arange(inner.size).reshape(inner.shape)
-            elif min(table.shape) > 1:
-                shared = [label for label in levels[0] if all(label in labels for labels in levels)]
-                for place, label in enumerate(shared):
-                    cell = tuple(labels.index(label) for labels in levels)
-                    table[cell] = count + place * (parameterization == "weighted_ising")
-            numbers[term], owned[term] = table, range(count, max(count, table.max() + 1))
-            count = owned[term].stop
-        return cls(numbers, owned, ising)
-
-    @cached_property
-    def count(self) -> int:
-        return sum(map(len, self.owned.values()))
-
-    def tables(self, parameters: Float[np.ndarray, " parameters"]) -> dict[Term, np.ndarray]:
-        padded = np.append(parameters, 0.0)
-        return {term: padded[numbers] for term, numbers in self.numbers.items()}
-
-    def pack(
-        self,
-        covariance: Float[np.ndarray, "parameters parameters"],
-        undetermined: Float[np.ndarray, "parameters directions"],
-        df: float | None,
-    ) -> Covariance:
-        """The entries that effects depend on, in the form in which they are saved."""
-        basis = np.linalg.qr(undetermined)[0]
-        return Covariance(
-            values=tuple(covariance[self._kept].tolist()),
-            undetermined=tuple((basis @ basis.T)[self._kept].tolist()) if basis.size else (),
-            df=df,
-        )
-
-    def unpack(self, entries: Sequence[float]) -> Float[np.ndarray, "parameters parameters"]:
-        """A symmetric matrix from the entries that `pack` kept."""
-        matrix = np.zeros((self.count, self.count))
-        matrix[self._kept] = matrix.T[self._kept] = entries
-        return matrix
-
-    @cached_property
-    def _kept(self) -> Bool[np.ndarray, "parameters parameters"]:
-        involved = defaultdict(list)
-        for term, owned in self.owned.items():
-            for column in term:
-                involved[column].extend(owned)
-        kept = np.zeros((self.count, self.count), bool)
-        for parameters in involved.values():
-            kept[np.ix_(parameters, parameters)] = True
-        return np.triu(kept)
-
-
-def seen_levels(
-    variables: Variables, unseen: Iterable[tuple[int, int]]
-) -> tuple[Variables, list[Int[np.ndarray, " levels"]]]:
-    """The variables without these levels, and the old codes of the levels that are left."""
-    left_out = set(unseen)
-    codes = [
-        np.array([code for code in range(size) if (column, code) not in left_out], np.int64)
-        for column, size in enumerate(variables.sizes)
-    ]
-    levels = (
-        tuple(labels[code] for code in kept) for labels, kept in zip(variables.levels, codes, strict=True)
-    )
-    return Variables(variables.names, tuple(levels)), codes
+# For each term, the codes at which each of its columns is listed.
+Listed = dict[Term, list[Int[np.ndarray, " listed"]]]
 
 
 def effects(
@@ -122,6 +37,7 @@ def effects(
     coding: Literal["sum", "reference"] | None = None,
     reference: Mapping[Hashable, Hashable] | None = None,
     confidence: float = 0.95,
+    points: int | None = None,
 ) -> pd.DataFrame:
     """One row for each cell of each main effect and term.
 
@@ -133,41 +49,98 @@ def effects(
     if not isinstance(confidence, Real) or not 0 < confidence < 1:
         raise ValueError(f"confidence={confidence!r} is not allowed. Pass a number between 0 and 1.")
     seen, codes = seen_levels(variables, report.unseen)
-    references = _references(seen, coding, reference)
+    references = _references(variables, seen, coding, reference)
     weights = [
         np.full(size, 1 / size) if references is None else 1.0 * (np.arange(size) == references[column])
         for column, size in enumerate(seen.sizes)
     ]
-    estimates: dict[Term, np.ndarray] = {(column,): np.zeros(size) for column, size in enumerate(seen.sizes)}
     shares = [np.bincount(*parts) for parts in zip(codes, weights, variables.sizes, strict=True)]
+    estimates = {(column,): Component(np.zeros(size)) for column, size in enumerate(seen.sizes)}
     for term, component in components(factors, variables.sizes, shares).items():
-        estimates[term] = component.table([codes[column] for column in term])
+        estimates[term] = component.select([codes[column] for column in term])
 
-    terms = [term for term in in_order(estimates) if min(estimates[term].shape) > 1]
-    cells = [(term, cell) for term in terms for cell in product(*map(range, estimates[term].shape))]
+    terms = [term for term in in_order(estimates) if min(seen.sizes[column] for column in term) > 1]
+    shown = _listed(terms, seen.sizes, variables, points)
+    if references is not None:
+        shown = {
+            term: [levels[levels != references[column]] for column, levels in zip(term, axes, strict=True)]
+            for term, axes in shown.items()
+        }
     frame = pd.DataFrame(
         {
-            "term": [seen.named(term) for term, _ in cells],
-            "levels": [tuple(seen.levels[i][code] for i, code in zip(*cell, strict=True)) for cell in cells],
-            "order": np.array([len(term) for term, _ in cells], np.int64),
-            "estimate": _joined(estimates[term] for term in terms),
+            "term": [
+                name for term, axes in shown.items() for name in [seen.named(term)] * prod(map(len, axes))
+            ],
+            "levels": _cells(shown, seen.levels),
+            **({"values": _cells(shown, _values(variables, codes))} if variables.bins else {}),
+            "order": _joined(np.full(prod(map(len, axes)), len(term)) for term, axes in shown.items()).astype(
+                np.int64
+            ),
+            "estimate": _joined(estimates[term].select(axes).table() for term, axes in shown.items()),
         }
     )
     if report.covariance is not None:
-        numbering = Coding.of(seen, estimates, report.parameterization)
-        errors = _standard_errors(numbering, report.covariance, terms, weights)
+        bases = bases_of(factors, variables.sizes, codes)
+        numbering = Coding.of(seen, estimates, report.parameterization, bases)
+        errors = _standard_errors(numbering, report.covariance, shown, weights)
         frame = _with_tests(frame, errors, float(confidence), report.covariance.df or np.inf)
     if references is None:
         return frame
-    listed_cells = [all(code != references[i] for i, code in zip(*cell, strict=True)) for cell in cells]
     with np.errstate(over="ignore"):
         names = {"estimate": "odds_ratio", "lower": "odds_ratio_lower", "upper": "odds_ratio_upper"}
-        frame = frame.assign(**{new: np.exp(frame[old]) for old, new in names.items() if old in frame})
-    return frame.loc[np.array(listed_cells, bool)].reset_index(drop=True)
+        return frame.assign(**{new: np.exp(frame[old]) for old, new in names.items() if old in frame})
+
+
+def spread_levels(size: int, points: int) -> Int[np.ndarray, " points"]:
+    """Evenly spaced codes from the first to the last, or all if there are no more than `points`."""
+    return np.linspace(0, size - 1, min(size, points)).round().astype(np.int64)
+
+
+def _listed(terms: Sequence[Term], sizes: Sequence[int], variables: Variables, points: int | None) -> Listed:
+    def lengths(term: Term, points: int) -> list[int]:
+        return [
+            sizes[column]
+            if len(term) == 1 or variables.kind(column) == "nominal"
+            else min(sizes[column], points)
+            for column in term
+        ]
+
+    if points is None:
+        points = max(sizes)
+        while points > 2 and sum(prod(lengths(term, points)) for term in terms) > _MOST_ROWS:
+            points = points * 3 // 4
+    check_count("points", points, least=min(2, max(sizes)))
+    return {
+        term: [
+            spread_levels(sizes[column], length)
+            for column, length in zip(term, lengths(term, points), strict=True)
+        ]
+        for term in terms
+    }
+
+
+def _cells(shown: Listed, labels: Sequence[Sequence[Hashable]]) -> list[tuple[Hashable, ...]]:
+    return [
+        cell
+        for term, axes in shown.items()
+        for cell in product(
+            *([labels[column][code] for code in codes] for column, codes in zip(term, axes, strict=True))
+        )
+    ]
+
+
+def _values(variables: Variables, seen: Sequence[Int[np.ndarray, " levels"]]) -> list[list[Hashable]]:
+    """The levels, with each bin's mean in place of its interval."""
+    values = []
+    for name, levels, codes in zip(variables.names, variables.levels, seen, strict=True):
+        if (bins := variables.bins.get(name)) is not None:
+            levels = (*map(plain, bins.scale.means(bins.means)), None)
+        values.append([levels[code] for code in codes])
+    return values
 
 
 def _references(
-    seen: Variables, coding: str | None, reference: Mapping[Hashable, Hashable] | None
+    variables: Variables, seen: Variables, coding: str | None, reference: Mapping[Hashable, Hashable] | None
 ) -> list[int] | None:
     """The code of each column's reference level, or None for sum-to-zero coding."""
     if coding not in (None, "sum", "reference"):
@@ -182,7 +155,7 @@ def _references(
     for name, label in reference.items():
         column = seen.position(name)
         try:
-            codes[column] = seen.code(column, label)
+            codes[column] = seen.levels[column].index(variables.levels[column][variables.code(column, label)])
         except ValueError:
             raise ValueError(
                 f"Column {name!r} has no rows with level {label!r}, so that cannot be its reference. "
@@ -191,34 +164,30 @@ def _references(
     return codes
 
 
-def _split(term: Term, table: np.ndarray, weights: Weights) -> Iterator[tuple[Term, np.ndarray]]:
-    """What a table adds to the effect of each subset of its columns. Axes after the term's pass through.
-
-    Each axis is split into its weighted mean and the rest.
-    """
-    parts: list[tuple[Term, np.ndarray]] = [((), table)]
-    for column in term:
-        before, parts = parts, []
-        for kept, values in before:
-            mean = np.moveaxis(values, len(kept), -1) @ weights[column]
-            parts += [(kept, mean), ((*kept, column), values - np.expand_dims(mean, len(kept)))]
-    return iter(parts[1:])
-
-
 def _standard_errors(
-    coding: Coding, covariance: Covariance, terms: Sequence[Term], weights: Weights
+    coding: Coding, covariance: Covariance, shown: Listed, weights: Weights
 ) -> Float[np.ndarray, " cells"]:
-    """For every cell of these terms. An effect is linear in the parameters of its super-terms."""
+    """For every listed cell. An effect is linear in the parameters of its super-terms."""
     parameters, slopes = defaultdict(list), defaultdict(list)
     for term, owned in coding.owned.items():
-        for part, slope in _split(term, 1.0 * (coding.numbers[term][..., None] == np.array(owned)), weights):
+        marked = 1.0 * (coding.numbers[term][..., None] == np.array(owned))
+        matrices = dict(zip(term, coding.matrices(term), strict=True))
+        means = {column: weights[column][None] @ matrix for column, matrix in matrices.items()}
+        parts = (part for order in range(len(term)) for part in combinations(term, order + 1))
+        for part in filter(shown.__contains__, parts):
+            # An effect is centred along its own columns, and averaged over the others.
+            own = {
+                column: (matrices[column] - means[column])[codes]
+                for column, codes in zip(part, shown[part], strict=True)
+            }
             parameters[part].extend(owned)
-            slopes[part].append(slope.reshape(prod(slope.shape[:-1]), len(owned)))
+            if owned:
+                slopes[part].append(expand(marked, list((means | own).values())).reshape(-1, len(owned)))
 
     def quadratic_forms(entries: Sequence[float]) -> Iterator[np.ndarray]:
         matrix = coding.unpack(entries)
-        for term in terms:
-            slope = np.hstack(slopes[term])
+        for term, axes in shown.items():
+            slope = np.hstack([np.zeros((prod(map(len, axes)), 0)), *slopes[term]])
             yield np.sum(slope @ matrix[np.ix_(parameters[term], parameters[term])] * slope, axis=1)
 
     variances = _joined(quadratic_forms(covariance.values))

@@ -125,6 +125,7 @@ class Model(Distribution):
         coding: Literal["sum", "reference"] | None = None,
         reference: Mapping[Hashable, Hashable] | None = None,
         confidence: float = 0.95,
+        points: int | None = None,
     ) -> pd.DataFrame:
         """One row for each cell of each main effect and term, summing to zero or against reference levels.
 
@@ -133,9 +134,12 @@ class Model(Distribution):
                 and not listed, at each column's reference level. The default is "sum" unless `reference` is given.
             reference: The reference levels of some columns. The others take their first level.
             confidence: The coverage of the intervals.
+            points: At most how many evenly spaced levels of an ordered column a term is listed at. By default all,
+                or as many as keep the answer within 131,072 rows.
 
         Returns:
             The `term`, `levels`, `order` and `estimate` of each cell, and with reference coding its `odds_ratio`.
+            With numeric columns, `values` repeats `levels` with each bin's mean in place of its interval.
             An unpenalised fit's effects come with standard errors, tests and intervals.
 
         >>> import jaxhllm as hllm
@@ -152,6 +156,7 @@ class Model(Distribution):
             coding=coding,
             reference=reference,
             confidence=confidence,
+            points=points,
         )
 
     def save(self, file: str | os.PathLike) -> None:

@@ -25,7 +25,7 @@ class Selection:
 
 @dataclass(frozen=True, kw_only=True)
 class Covariance:
-    """The sampling covariance of an unpenalised fit's parameters, as `effects.Coding` numbers them.
+    """The sampling covariance of an unpenalised fit's parameters, as `coding.Coding` numbers them.
 
     Only pairs of parameters that share a column are kept, since no effect depends on any other pair.
     """

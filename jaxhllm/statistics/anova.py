@@ -1,24 +1,25 @@
 """Test a model against a larger one that contains it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
-from math import inf
+from math import inf, prod
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.data.variables import MISSING, listed
-from jaxhllm.model.effects import Coding, seen_levels
+from jaxhllm.data.variables import MISSING, Variables, listed
+from jaxhllm.model.coding import Bases, Coding, bases_of, seen_levels
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report
 from jaxhllm.statistics.design_effects import MOST_CLASSICAL_DF, rao_scott
 from jaxhllm.statistics.distributions import NullDistribution
 from jaxhllm.statistics.sample import FittedSample
 from jaxhllm.statistics.scores import Codes, Derivatives, derivatives
-from jaxhllm.statistics.sparse_tables import terms_distribution
+from jaxhllm.statistics.sparse_tables import bartlett_factor, orthonormal, terms_distribution
 
 # Each parameterization can express every model of those before it.
-_RICHNESS = {"ising": 0, "weighted_ising": 1, "contrast": 2, "full": 2}
+_RICHNESS = {"ising": 0, "weighted_ising": 1, "contrast": 2, "full": 2, "standardized": 2}
 # The score test holds a number for each distinct row and added parameter, in at most 1 GB.
 _MAX_SCORES = 2**27
 # A direction with less than this share of its parameters' own information is not determined by the data.
@@ -51,6 +52,7 @@ def anova(smaller: Model, larger: Model) -> Anova:
     Args:
         smaller: A model from `fit_terms`.
         larger: Another, of the same rows and with the same options, that has all the terms of `smaller`.
+            It may give their columns a higher `degree`.
 
     Returns:
         The test's `statistic`, `df`, `p_value` and `method`.
@@ -67,7 +69,7 @@ def anova(smaller: Model, larger: Model) -> Anova:
 
 
 def _added_terms(smaller: Model, larger: Model) -> list[tuple]:
-    """The terms that only `larger` has. Models that cannot be compared are refused."""
+    """The terms that only `larger` has, or to which it gives a higher degree. Models that cannot be compared are refused."""
     for name, model in (("smaller", smaller), ("larger", larger)):
         if not isinstance(model, Model) or not model.report.fingerprint:
             raise ValueError(
@@ -100,7 +102,43 @@ def _added_terms(smaller: Model, larger: Model) -> list[tuple]:
             f"The models are not nested: parameterization={second.parameterization!r} cannot express "
             f"{first.parameterization!r}. Give both the same."
         )
-    return [term for term in larger.terms if frozenset(term) not in few]
+    raised = _raised_degrees(smaller, larger)
+    return [term for term in larger.terms if frozenset(term) not in few or raised.intersection(term)]
+
+
+def _bases(model: Model, like: Variables) -> Bases:
+    """The model's bases, for the same columns and levels in the order of `like`."""
+    variables, codes = model.variables, []
+    for name, levels in zip(variables.names, variables.levels, strict=True):
+        codes.append(np.array([levels.index(level) for level in like.levels[like.position(name)]]))
+    found = bases_of(model.factors, variables.sizes, codes)
+    return {like.position(variables.names[column]): basis for column, basis in found.items()}
+
+
+def _raised_degrees(smaller: Model, larger: Model) -> set[Hashable]:
+    """The columns of the smaller model's terms that have a wider basis in the larger. A narrower one is refused."""
+    seen = seen_levels(smaller.variables, smaller.report.unseen)[0]
+    few, many, raised = _bases(smaller, seen), _bases(larger, seen), set()
+    for name in {name for term in smaller.terms for name in term}:
+        column = seen.position(name)
+        first, second = (bases.get(column, np.eye(seen.sizes[column])[:, 1:]) for bases in (few, many))
+        if _beyond(first, second).size:
+            raise ValueError(
+                f"The models are not nested: the second gives {name!r} a lower degree or another order of levels. "
+                "Pass the smaller model first, and give both the same ordinal=."
+            )
+        if second.shape[1] > first.shape[1]:
+            raised.add(name)
+    return raised
+
+
+def _beyond(basis: Float[np.ndarray, "levels width"], other: Float[np.ndarray, "levels other"]) -> np.ndarray:
+    """Orthonormal functions for what a basis adds to another one and the constant."""
+    shares = np.full(len(basis), 1 / len(basis))
+    other = orthonormal(other, shares)
+    rest = orthonormal(basis, shares)
+    vectors, lengths, _ = np.linalg.svd(rest - other @ (other.T * shares @ rest), full_matrices=False)
+    return vectors[:, lengths > 1e-6] * np.sqrt(len(basis))
 
 
 def _likelihood_ratio_test(smaller: Model, larger: Model, added: list[tuple]) -> Anova:
@@ -110,8 +148,17 @@ def _likelihood_ratio_test(smaller: Model, larger: Model, added: list[tuple]) ->
     df = _require_added(second.parameters - first.parameters)
     statistic = max(2 * second.observations * (first.objective - second.objective), 0.0)
     # An Ising weight pools many cells, so that small counts in single cells do no harm.
-    tables = [] if "ising" in second.parameterization else added
-    null = terms_distribution([_expected_margin(smaller, term) for term in tables], df)
+    seen = seen_levels(larger.variables, second.unseen)[0]
+    bases, margins, shift = _bases(larger, seen), [], 0.0
+    for term in [] if "ising" in second.parameterization else added:
+        columns = [seen.position(name) for name in term]
+        if bases.keys().isdisjoint(columns):
+            margins.append(_expected_margin(smaller, term))
+        elif set(term) not in map(set, smaller.terms):
+            own = [bases.get(column, np.eye(seen.sizes[column])[:, 1:]) for column in columns]
+            factor = bartlett_factor(own, [_expected_margin(larger, (name,)) for name in term])
+            shift += (factor - 1) * prod(basis.shape[1] for basis in own)
+    null = terms_distribution(margins, df, shift)
     correction = "" if null == NullDistribution.chi_squared(df) else ", corrected for small expected counts"
     return Anova(statistic, df, null.p_value(statistic), f"Likelihood-ratio test{correction}")
 
@@ -132,8 +179,18 @@ def _score_test(smaller: Model, larger: Model, added: list[tuple]) -> Anova:
     if smaller.terms and _RICHNESS[smaller.report.parameterization] != _RICHNESS[parameterization]:
         raise ValueError("With weights or the pseudo-likelihood, give both models the same parameterization.")
     terms = {term: tuple(sorted(map(sample.variables.position, term))) for term in larger.terms}
-    coding = Coding.of(sample.variables, terms.values(), parameterization)
+    few, bases = _bases(smaller, sample.variables), dict(_bases(larger, sample.variables))
+    # The larger model's functions are renumbered so that those of the smaller come first.
+    for column, basis in few.items():
+        bases[column] = np.hstack([basis, _beyond(bases.get(column, np.eye(len(basis))), basis)])
+    coding, kept = (
+        Coding.of(sample.variables, terms.values(), parameterization, bases),
+        set(map(frozenset, smaller.terms)),
+    )
     tested = np.array([number for term in added for number in coding.owned[terms[term]]], np.int64)
+    for term in (terms[term] for term in added if frozenset(term) in kept):
+        shared = tuple(slice(1 + few[column].shape[1] if column in few else None) for column in term)
+        tested = np.setdiff1d(tested, coding.numbers[term][shared])
     _require_added(len(tested))
     found = derivatives(sample, coding, null_fit.tables, partial(_draw, smaller))
     if found is None or len(sample.counts) * len(tested) > _MAX_SCORES:

@@ -6,7 +6,7 @@ a choice among that column's levels. SciPy is imported where it is used.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from math import prod
 from typing import Any, Self
 
@@ -15,8 +15,9 @@ from jaxtyping import Bool, Float, Int
 
 from jaxhllm._util.arrays import chunks
 from jaxhllm.factors.kronecker import along_axes
+from jaxhllm.factors.components import Component
 from jaxhllm.factors.terms import Term
-from jaxhllm.model.effects import Coding
+from jaxhllm.model.coding import Coding
 from jaxhllm.statistics.sample import Sample, all_states, energies, state_numbers
 
 MAX_PARAMETERS = 4096
@@ -136,7 +137,7 @@ def choices(sample: Sample, coding: Coding) -> list[Choices]:
             state_numbers(sample.codes, sizes)[complete], sample.counts[complete], prod(sizes)
         )
         block = _among(sample, coding, list(coding.numbers), list(states[:, None]), counts[None])
-        return [block if coding.ising else States.of(block, coding, sizes)]
+        return [block if coding.ising or coding.bases else States.of(block, coding, sizes)]
     blocks = []
     for column, terms in _terms_by_column(sizes, coding).items():
         counts = np.zeros((len(rows), sizes[column]))
@@ -146,7 +147,7 @@ def choices(sample: Sample, coding: Coding) -> list[Choices]:
 
 
 def fitted_counts(
-    sample: Sample, blocks: Sequence[Choices], tables: Mapping[Term, np.ndarray]
+    sample: Sample, blocks: Sequence[Choices], tables: Mapping[Term, Component]
 ) -> list[np.ndarray]:
     """The counts that a model with these tables of log-potentials expects for each block of `choices`."""
     sizes = sample.variables.sizes
@@ -166,7 +167,7 @@ def affordable(sample: Sample, coding: Coding) -> bool:
     sizes, loss = sample.variables.sizes, sample.loss
     if coding.count > MAX_PARAMETERS or (loss == "exact" and prod(sizes) * len(sizes) > _MAX_ENTRIES):
         return False
-    by_kronecker = loss == "exact" and not coding.ising and sample.complete
+    by_kronecker = loss == "exact" and not (coding.ising or coding.bases) and sample.complete
     return by_kronecker or features_fit(sizes, len(sample.counts), coding, loss)
 
 
@@ -179,7 +180,9 @@ def features_fit(sizes: Sequence[int], rows: int, coding: Coding, loss: str) -> 
     )
     entries = products = 0.0
     for options, terms in blocks:
-        nonzero = sum(np.mean(coding.numbers[term] >= 0) for term in terms)
+        nonzero = sum(
+            np.mean(numbers >= 0) * len(numbers) for numbers in (_by_product(coding, term) for term in terms)
+        )
         entries += options * (1 + nonzero)
         products += options * min(sum(len(coding.owned[t]) for t in terms) ** 2, _SPARSE_COST * nonzero**2)
     return bool(entries <= _MAX_ENTRIES and products <= _MAX_PRODUCTS)
@@ -274,17 +277,47 @@ def features(coding: Coding, terms: list[Term], codes: list[np.ndarray], shape: 
     used = [number for term in terms for number in coding.owned[term]]
     places = np.full(coding.count + 1, -1, np.int32)
     places[used] = np.arange(len(used))
-    columns, lengths = [], []
+    by_product = [places[_by_product(coding, term)] for term in terms]
+    columns, values, lengths = [], [], []
     # Chunks run along the first axis that can be long, so options stay in order.
     axis = int(shape[0] == 1)
-    for chunk in chunks(shape[axis], len(terms) * shape[1 - axis]):
+    for chunk in chunks(shape[axis], sum(map(len, by_product)) * shape[1 - axis]):
         index = (slice(None),) * axis + (chunk,)
         part = [column[index] if column.shape[axis] > 1 else column for column in codes]
-        numbers = np.empty((len(terms), *np.broadcast_to(0, shape)[index].shape), np.int32)
-        for row, term in enumerate(terms):
-            numbers[row] = places[coding.numbers[term]][tuple(part[column] for column in term)]
-        numbers = np.ascontiguousarray(numbers.reshape(len(terms), -1).T)
+        numbers, products = _entries(coding, terms, by_product, part, np.broadcast_to(0, shape)[index].shape)
         columns.append(numbers[numbers >= 0])
+        values.append(np.ones(len(columns[-1])) if products is None else products[numbers >= 0])
         lengths.append(np.count_nonzero(numbers >= 0, axis=1))
     starts = np.concatenate([[0], *lengths]).cumsum().astype(np.int32)
-    return csr_array((np.ones(starts[-1]), np.concatenate(columns), starts), (prod(shape), len(used)))
+    return csr_array((np.concatenate(values), np.concatenate(columns), starts), (prod(shape), len(used)))
+
+
+def _by_product(coding: Coding, term: Term) -> Int[np.ndarray, "products ..."]:
+    """A term's numbers for each product of its basis functions, as a table of the columns without a basis."""
+    axes = [axis for axis, column in enumerate(term) if coding.in_basis(term) and column in coding.bases]
+    numbers = np.moveaxis(coding.numbers[term], axes, range(len(axes)))[(slice(1, None),) * len(axes)]
+    return numbers.reshape(-1, *numbers.shape[len(axes) :])
+
+
+def _entries(
+    coding: Coding,
+    terms: list[Term],
+    by_product: list[np.ndarray],
+    codes: list[np.ndarray],
+    shape: tuple[int, ...],
+) -> tuple[Int[np.ndarray, "options entries"], Float[np.ndarray, "options entries"] | None]:
+    """The parameters that each option may have, or -1, and their features unless those are all one."""
+    numbers = np.empty((sum(map(len, by_product)), *shape), np.int32)
+    values, first = np.ones(numbers.shape) if coding.bases else None, 0
+    for term, table in zip(terms, by_product, strict=True):
+        rows, first = slice(first, first + len(table)), first + len(table)
+        smooth = [column for column in term if coding.in_basis(term) and column in coding.bases]
+        others = tuple(codes[column] for column in term if column not in smooth)
+        numbers[rows] = table[:, *others] if others else table[:, None, None]
+        if values is not None and smooth:
+            functions = (coding.bases[column].T[:, codes[column]] for column in smooth)
+            values[rows] = reduce(lambda left, right: np.concatenate(left[:, None] * right), functions)
+    return (
+        np.ascontiguousarray(numbers.reshape(len(numbers), -1).T),
+        None if values is None else values.reshape(len(values), -1).T,
+    )

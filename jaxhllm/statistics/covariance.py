@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jaxhllm.factors.components import Component
 from jaxhllm.factors.terms import Term
-from jaxhllm.model.effects import Coding
+from jaxhllm.model.coding import Coding
 from jaxhllm.model.report import Covariance
 from jaxhllm.statistics.choices import Choices, determined, information
 from jaxhllm.statistics.design_effects import variance_df
@@ -46,7 +47,7 @@ def of_complete_rows(
 
 
 def of_incomplete_rows(
-    sample: Sample, states: Choices, coding: Coding, tables: Mapping[Term, np.ndarray]
+    sample: Sample, states: Choices, coding: Coding, tables: Mapping[Term, Component]
 ) -> Uncertainty | None:
     """From the observed information. None if the rows have too many completions."""
     from scipy.linalg import eigh

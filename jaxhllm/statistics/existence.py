@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from jaxhllm.factors.constraints import Cell
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.model.effects import Coding
+from jaxhllm.model.coding import Coding
 from jaxhllm.statistics.choices import (
     Choices,
     Features,
@@ -81,9 +81,7 @@ def maximum_exists(design: Design, terms: Iterable[Term]) -> bool | None:
     Terms count positions as `design.encoding.find` does. Levels with no rows are left out of the question.
     """
     sample = Sample.of(design)
-    coding = Coding.of(
-        sample.variables, map(design.encoding.in_table, terms), design.options.parameterization
-    )
+    coding = sample.coding(map(design.encoding.in_table, terms), design.options.parameterization)
     if sample.complete and affordable(sample, coding):
         return find_face(sample, coding, choices(sample, coding)).maximum_exists
     return False if zero_margin(sample, coding) else None
@@ -138,6 +136,8 @@ def _empty_cells(
 ) -> Iterator[tuple[Term, Bool[np.ndarray, "*levels"]]]:
     """For each term, the cells without observations whose energy can be lowered by itself."""
     for term, numbers in coding.numbers.items():
+        if coding.in_basis(term):
+            continue
         margin = sample.margin(term, gaps=gaps)
         if coding.ising:
             shared = np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape)

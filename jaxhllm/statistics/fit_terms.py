@@ -1,6 +1,6 @@
 """Fit given terms by maximum likelihood, with the figures that a statistician reads."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any, Unpack
@@ -9,20 +9,17 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.messages import approximately, warn
-from jaxhllm.data.declarations import Declarations
-from jaxhllm.data.observations import Observations
-from jaxhllm.data.survey import ColumnLike, read_survey
+from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
-from jaxhllm.data.variables import MISSING
+from jaxhllm.data.variables import MISSING, Variables
+from jaxhllm.factors.components import Component
 from jaxhllm.factors.encoding import find_columns
-from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term
-from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.keywords import ModelKeywords, lists_keywords
 from jaxhllm.hierarchical.limits import MAX_CELLS
 from jaxhllm.hierarchical.options import Options
-from jaxhllm.hierarchical.refit import fit_unpenalised
-from jaxhllm.model.effects import Coding
+from jaxhllm.model.coding import Coding
 from jaxhllm.model.goodness import goodness
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import ConvergenceWarning, Report
@@ -30,6 +27,7 @@ from jaxhllm.statistics import covariance
 from jaxhllm.statistics.choices import affordable, choices, determined
 from jaxhllm.statistics.covariance import Uncertainty
 from jaxhllm.statistics.existence import Face, find_face, zero_margin
+from jaxhllm.statistics.first_order import minimise
 from jaxhllm.statistics.goodness_of_fit import with_goodness_of_fit_test
 from jaxhllm.statistics.newton import MAX_STEPS, independence, log_likelihood, maximise, score
 from jaxhllm.statistics.sample import FittedSample, Sample, all_states, energies
@@ -51,7 +49,7 @@ _VANISHING = 1e-3
 # A solver that runs towards a limit may not reach its tolerance. This near, the finite effects are settled.
 _NEAR_LIMIT = 1e-6
 
-Tables = dict[Term, np.ndarray]
+Tables = dict[Term, Component]
 
 
 @lists_keywords
@@ -74,7 +72,8 @@ def fit_terms(
         weights: Sampling weights, given likewise. Their scale does not matter.
         strata: The stratum in which each row was sampled.
         clusters: The primary sampling unit of each row.
-        **options: Those of `fit` that concern neither the penalty nor the search.
+        **options: Those of `fit` that concern neither the penalty nor the search. Terms are full tables,
+            unless `degree` is given: ordered columns then enter them through polynomials in their scores.
 
     Returns:
         A model whose report has the deviance, its degrees of freedom and p-value, AIC and BIC, and whose
@@ -92,34 +91,43 @@ def fit_terms(
             )
     if isinstance(terms, str) or not isinstance(terms, Iterable):
         raise ValueError(f"terms={terms!r} must be a list of tuples of column names, such as [('a', 'b')].")
-    terms, settings = list(terms), Options.of(options)
-    named = [name for term in terms if isinstance(term, Iterable) for name in term]
-    dataset = read_survey(
-        table,
-        counts,
-        weights=weights,
-        strata=strata,
-        clusters=clusters,
-        missing=settings.missing,
-        modelled=named,
-        declarations=Declarations.of(settings),
+    terms = list(terms)
+    dataset = replace(Options.of(options), forced=terms).read(
+        table, counts, weights=weights, strata=strata, clusters=clusters
     )
-    design = Design.of(dataset, **options)
+    design = Design.of(dataset, **_with_full_tables(options, dataset.variables))
     if not design.loss.is_likelihood:
         raise ValueError(
             f"fit_terms needs a likelihood, which the {design.loss.name} loss is not. Use Problem and solve."
         )
-    survey = dataset.survey and dataset.survey.merged(design.data.places, len(design.data.rows.counts))
     return fit_columns(
-        design, [tuple(sorted(find_columns(design.encoding.variables, term))) for term in terms], survey
+        design, [tuple(sorted(find_columns(dataset.variables, term))) for term in terms], dataset
     )
 
 
-def fit_columns(design: Design, terms: Sequence[Term], survey: Observations | None) -> Model:
-    """`fit_terms` for a design and its distinct rows' survey. The terms count positions in the user's table."""
+def _with_full_tables(options: Mapping[str, Any], variables: Variables) -> dict[str, Any]:
+    """Whatever `degree` does not speak of is a full table, where `fit` would choose a degree."""
+    degree, options = options.get("degree"), dict(options)
+    if isinstance(degree, Mapping) and degree:
+        full = {
+            name: size
+            for name, size, kind in zip(variables.names, variables.sizes, variables.kinds, strict=True)
+            if kind != "nominal"
+        }
+        options["degree"] = full | {
+            variables.names[variables.position(name)]: value for name, value in degree.items()
+        }
+    elif not degree and options.get("parameterization") in (None, "auto"):
+        options |= {"degree": None, "parameterization": "full"}
+    return options
+
+
+def fit_columns(design: Design, terms: Sequence[Term], dataset: Dataset) -> Model:
+    """`fit_terms` for a design and the dataset that it was made of. The terms count positions in the user's table."""
+    survey = dataset.survey and observations_in(design, dataset)
     sample = Sample.of(design, survey)
-    _check_size(design, terms)
-    coding = Coding.of(sample.variables, terms, design.options.parameterization)
+    _check_size(design, sample, terms)
+    coding = sample.coding(terms, design.options.parameterization)
     by_newton = sample.complete and affordable(sample, coding)
     tables, report, cause = (_by_newton if by_newton else _by_solver)(design, sample, coding)
     report = replace(
@@ -138,9 +146,11 @@ def fit_columns(design: Design, terms: Sequence[Term], survey: Observations | No
     return Model(design.encoding.variables, (*factors, *design.constraints.impossible), report)
 
 
-def _check_size(design: Design, terms: Sequence[Term]) -> None:
+def _check_size(design: Design, sample: Sample, terms: Sequence[Term]) -> None:
     """Count each term's cells with those of its sub-terms, without listing any."""
-    cells = sum(prod(design.encoding.variables.sizes[column] + 1 for column in term) for term in set(terms))
+    lengths = dict(enumerate(design.encoding.variables.sizes))
+    lengths |= {column: basis.shape[1] for column, basis in sample.bases.items()}
+    cells = sum(prod(lengths[column] + 1 for column in term) for term in set(terms))
     if cells > MAX_CELLS:
         raise ValueError(
             f"The terms and their sub-terms have {approximately(cells)} cells, and the limit is "
@@ -188,16 +198,8 @@ def _by_newton(design: Design, sample: Sample, coding: Coding) -> tuple[Tables, 
 
 def _by_solver(design: Design, sample: Sample, coding: Coding) -> tuple[Tables, Report, str | None]:
     """For incomplete rows and large models, with the library's first-order solvers."""
-    design, sizes = _without_unseen_levels(design, sample), sample.variables.sizes
-    varying = (
-        design.encoding.find(sample.variables.named(term)) for term in coding.numbers if coding.owned[term]
-    )
-    model = fit_unpenalised(design, {term for term in varying if len(term) > 1})
-    tables = coding.tables(np.zeros(coding.count))
-    for term, table in unpack_tables(potentials(model.factors), sizes):
-        tables[term] = tables[term] + table
-
-    report, cause = model.report, _zero_margin_cause(sample, coding)
+    (tables, report), sizes = minimise(design, sample, coding), sample.variables.sizes
+    cause = _zero_margin_cause(sample, coding)
     full_table = len(sample.counts) == prod(sizes) and sample.complete
     report = replace(report, maximum_exists=False if cause else (full_table or None))
     # Without a rank, the number of parameters is known only where nothing can be redundant.
@@ -251,18 +253,6 @@ def _goodness(
     design_effect = 1.0 if sample.survey is None else uncertainty and uncertainty.design_effect
     return goodness(
         report.objective, sample.counts, parameters=parameters, cells=cells, design_effect=design_effect
-    )
-
-
-def _without_unseen_levels(design: Design, sample: Sample) -> Design:
-    names, levels = sample.variables.names, sample.variables.levels
-    if not sample.unseen:
-        return design
-    impossible = [{names[i]: levels[i][code] for i, code in cell.items()} for cell in sample.impossible]
-    return design.rebuilt(
-        Dataset(sample.variables, sample.codes.T, sample.counts, design.data.incomplete),
-        loss=design.loss,
-        impossible=impossible,
     )
 
 

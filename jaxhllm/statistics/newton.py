@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm.model.effects import Coding
+from jaxhllm.model.coding import Coding
 from jaxhllm.solvers.host import HostMinimum, NewtonStep, newton
 from jaxhllm.statistics.choices import Choices, information, log_likelihood
 from jaxhllm.statistics.sample import Sample

@@ -13,10 +13,12 @@ from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike, read_survey
 from jaxhllm.data.table import CountsLike, TableLike
 from jaxhllm.data.variables import MISSING, Variables, listed
+from jaxhllm.factors.components import Component
 from jaxhllm.factors.encoding import find_columns
 from jaxhllm.factors.tensors import potentials, unpack_tables
-from jaxhllm.model.effects import Coding, seen_levels
+from jaxhllm.model.coding import Coding, bases_of, seen_levels
 from jaxhllm.model.model import Model
+from jaxhllm.model.structure import scopes
 from jaxhllm.statistics.choices import Choices, determined, features, features_fit, information
 from jaxhllm.statistics.design_effects import variances_of_total
 from jaxhllm.statistics.sample import all_states, energies, state_numbers
@@ -111,7 +113,7 @@ def _shares(
 ) -> Float[np.ndarray, " states"]:
     tables = unpack_tables(model.factors, model.variables.sizes)
     energy = energies(
-        ((term, table[np.ix_(*(old_codes[i] for i in term))]) for term, table in tables), states
+        ((term, Component(table).select([old_codes[i] for i in term])) for term, table in tables), states
     )
     shares = np.exp(energy - np.logaddexp.reduce(energy))
     return shares * (shares > _VANISHED) if model.report.maximum_exists is False else shares
@@ -137,8 +139,9 @@ def _variances(
     """The variance of observed less fitted counts: that of the counts, less what the fit takes up."""
     from scipy.sparse import csr_array
 
-    terms = (term for term, _ in unpack_tables(potentials(model.factors), model.variables.sizes))
-    coding = Coding.of(seen, terms, model.report.parameterization)
+    sizes, factors = model.variables.sizes, potentials(model.factors)
+    bases = bases_of(factors, sizes, seen_levels(model.variables, model.report.unseen)[1])
+    coding = Coding.of(seen, scopes(factors), model.report.parameterization, bases)
     if not features_fit(seen.sizes, 0, coding, "exact"):
         return None
     design = features(coding, list(coding.numbers), list(states[:, None]), (1, len(fitted)))
@@ -159,7 +162,7 @@ def _variances(
     occupied = np.flatnonzero(survey.counts)
     if len(occupied) * len(totals) * len(free) > _MAX_SURVEY_PRODUCTS:
         return None
-    survey = survey.merged(np.cumsum(survey.counts > 0) - 1, len(occupied))
+    survey = survey.without_empty_rows()
     # An observation moves the residual of its cell, and through the parameters those of all cells.
     influence = design[occupied][:, free] @ inverse - means @ inverse
     for chunk in chunks(len(totals), max(coding.count, survey.rows)):

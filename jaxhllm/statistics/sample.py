@@ -13,10 +13,12 @@ from jaxtyping import Bool, Float, Int
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.constraints import Cell
-from jaxhllm.factors.tensors import TableFactors, pack_tables
+from jaxhllm.factors.tensors import Factors, pack_bases, pack_tables
+from jaxhllm.factors.components import Component
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.model.effects import seen_levels
+from jaxhllm.model.coding import Bases, Coding, seen_levels
+from jaxhllm.statistics.sparse_tables import orthonormal
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Sample:
     unseen: tuple[tuple[int, int], ...]
     """The column and the table's code of each level that was left out."""
     loss: str
+    bases: Bases
+    """Orthonormal, and summing to zero over the levels."""
 
     @classmethod
     def of(cls, design: Design, survey: Observations | None = None) -> Self:
@@ -58,8 +62,12 @@ class Sample:
             for cell in declared
             if set(cell).isdisjoint(unseen)
         ]
-        survey = survey and survey.merged(np.cumsum(counts > 0) - 1, codes.shape[1])
-        return cls(variables, codes, counts[counts > 0], survey, impossible, unseen, design.loss.name)
+        survey = survey and survey.without_empty_rows()
+        bases = _bases(design, seen)
+        return cls(variables, codes, counts[counts > 0], survey, impossible, unseen, design.loss.name, bases)
+
+    def coding(self, terms: Iterable[Term], parameterization: str) -> Coding:
+        return Coding.of(self.variables, terms, parameterization, self.bases)
 
     @property
     def observations(self) -> Observations:
@@ -113,8 +121,8 @@ class Sample:
         return repr({names[column]: levels[column][code] for column, code in cell.items()})
 
     def factors(
-        self, tables: Mapping[Term, np.ndarray], variables: Variables, pseudo_count: float
-    ) -> tuple[TableFactors, ...]:
+        self, tables: Mapping[Term, Component], variables: Variables, pseudo_count: float
+    ) -> tuple[Factors, ...]:
         """Tables over the levels with rows, widened to all the levels of `variables`.
 
         A level with no rows interacts as its column's commonest level does, and its main effect gives it
@@ -128,12 +136,38 @@ class Sample:
             sources = np.full(variables.sizes[column], len(counts))
             sources[seen[column]] = np.arange(len(counts))
             for term in [term for term in tables if column in term]:
-                table, axis = tables[term], term.index(column)
+                (table, matrices), axis = tables[term], term.index(column)
+                if matrices is not None:
+                    widened = np.vstack([matrices[axis], matrices[axis][counts.argmax()]])[sources]
+                    tables[term] = Component(table, [*matrices[:axis], widened, *matrices[axis + 1 :]])
+                    continue
                 copy = table.take([counts.argmax()], axis) if counts.any() else table.min(axis, keepdims=True)
                 if len(term) == 1:
                     copy = copy + np.log(pseudo_count / (counts.max() or self.counts.sum()))
-                tables[term] = np.concatenate([table, copy], axis).take(sources, axis)
-        return pack_tables(tables.items())
+                tables[term] = Component(np.concatenate([table, copy], axis).take(sources, axis))
+        smooth = {term: part for term, part in tables.items() if part.matrices and part.weights.size}
+        bases = {
+            column: matrix
+            for term, part in smooth.items()
+            for column, matrix in zip(term, part.matrices or (), strict=True)
+        }
+        return (
+            *pack_tables((term, part.table()) for term, part in tables.items() if term not in smooth),
+            *pack_bases(((term, part.weights) for term, part in smooth.items()), bases),
+        )
+
+
+def _bases(design: Design, seen: Sequence[Int[np.ndarray, " levels"]]) -> Bases:
+    """The design's bases at the levels with rows, for the columns in which they are narrower than a full table."""
+    basis, bases = design.encoding.basis, {}
+    for column, matrix in zip(design.encoding.columns.tolist(), basis.matrices, strict=True):
+        if not basis.is_ising and matrix.shape[2] < matrix.shape[1]:
+            functions = orthonormal(
+                matrix[0, seen[column], 1:], np.full(len(seen[column]), 1 / len(seen[column]))
+            )
+            if functions.shape[1] < len(functions) - 1:
+                bases[column] = functions
+    return bases
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,9 +175,9 @@ class FittedSample:
     """A sample with the tables of log-potentials that were fitted to it."""
 
     sample: Sample
-    tables: Mapping[Term, np.ndarray]
+    tables: Mapping[Term, Component]
 
-    def tables_for(self, variables: Variables) -> dict[Term, np.ndarray]:
+    def tables_for(self, variables: Variables) -> dict[Term, Component]:
         """The tables for the same columns and levels in the order of `variables`."""
         fitted, tables = self.sample.variables, {}
         places = [variables.position(name) for name in fitted.names]
@@ -153,8 +187,8 @@ class FittedSample:
         ]
         for term, table in self.tables.items():
             moved = [places[column] for column in term]
-            recoded = table[np.ix_(*(codes[column] for column in term))]
-            tables[tuple(sorted(moved))] = recoded.transpose(np.argsort(moved))
+            recoded = table.select([np.array(codes[column]) for column in term])
+            tables[tuple(sorted(moved))] = recoded.transpose(np.argsort(moved).tolist())
         return tables
 
 
@@ -183,8 +217,8 @@ def state_numbers(codes: Int[np.ndarray, "variables rows"], sizes: Sequence[int]
 
 
 def energies(
-    tables: Iterable[tuple[Term, np.ndarray]], codes: Sequence[np.ndarray] | np.ndarray
+    tables: Iterable[tuple[Term, Component]], codes: Sequence[np.ndarray] | np.ndarray
 ) -> Float[np.ndarray, " ..."]:
     """The sum of the tables at these states. The columns' codes are broadcast together."""
     zeros = np.zeros(np.broadcast_shapes(*(column.shape for column in codes)))
-    return sum((table[tuple(codes[column] for column in term)] for term, table in tables), zeros)
+    return sum((table.at([codes[column] for column in term]) for term, table in tables), zeros)

@@ -9,9 +9,10 @@ from jaxtyping import Float, Int
 
 from jaxhllm._util.arrays import ragged
 from jaxhllm.data.variables import MISSING
+from jaxhllm.factors.components import Component
 from jaxhllm.factors.terms import Term
 from jaxhllm.losses.exact import count_completions, list_completions
-from jaxhllm.model.effects import Coding
+from jaxhllm.model.coding import Coding
 from jaxhllm.statistics.choices import (
     Features,
     affordable,
@@ -56,7 +57,7 @@ class Derivatives:
 def derivatives(
     sample: Sample,
     coding: Coding,
-    tables: Mapping[Term, np.ndarray],
+    tables: Mapping[Term, Component],
     draw: Callable[[Codes], Codes] | None = None,
 ) -> Derivatives | None:
     """In the parameters of `coding`, at the model that has these tables. None if that is too large a job.
@@ -85,9 +86,7 @@ def derivatives(
     return replace(found, features=scores, observed=found.information - lost)
 
 
-def _of_complete_rows(
-    sample: Sample, coding: Coding, tables: Mapping[Term, np.ndarray]
-) -> Derivatives | None:
+def _of_complete_rows(sample: Sample, coding: Coding, tables: Mapping[Term, Component]) -> Derivatives | None:
     from scipy.sparse import eye_array, hstack
 
     if not affordable(sample, coding):
@@ -106,7 +105,7 @@ def _of_complete_rows(
     return Derivatives(hstack(list(residuals), "csr") @ places, np.zeros(coding.count), matrix, matrix)
 
 
-def _listed(sample: Sample, tables: Mapping[Term, np.ndarray]) -> tuple[Codes, Features] | None:
+def _listed(sample: Sample, tables: Mapping[Term, Component]) -> tuple[Codes, Features] | None:
     """The states that the rows may stand for, and the probability of each given each row."""
     from scipy.sparse import csr_array
 

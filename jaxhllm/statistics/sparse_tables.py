@@ -75,9 +75,12 @@ def full_table_distribution(fitted: Float[np.ndarray, " states"], df: int) -> Nu
     return _unless_chi_squared_holds(df, df + cells.mean.sum(), df * (2 + cells.variance.mean()))
 
 
-def terms_distribution(margins: Sequence[Table], df: int) -> NullDistribution:
-    """For the deviance that some terms take off a model, from the counts that it expects in their margins."""
-    mean, variance = float(df), 2.0 * df
+def terms_distribution(margins: Sequence[Table], df: int, shift: float = 0.0) -> NullDistribution:
+    """For the deviance that some terms take off a model, from the counts that it expects in their margins.
+
+    Terms in a basis have no margin here. They add `shift` to the mean, by scaling their own part.
+    """
+    mean, variance = df + shift, 2.0 * df + 4 * shift
     for expected in margins:
         used = expected > _LEAST_TABULATED
         cells = _Cumulants(*(used * values for values in _cumulants(expected)))
@@ -99,9 +102,9 @@ def bartlett_factor(
     The columns are taken as independent, with these counts. Every sum over the term's cells is then a product of
     sums over one column's levels, so the term's margin is never formed.
     """
-    sums, df, total = [], 1, float(counts[0].sum())
+    sums, df, total = [], 1, min(float(count.sum()) for count in counts)
     for basis, count in zip(bases, counts, strict=True):
-        shares = count[count > 0] / total
+        shares = count[count > 0] / count.sum()
         functions = orthonormal(basis[count > 0], shares)
         # Two kinds of leverage: of the column's functions with the constant, and without it.
         kernels = np.stack([1 + functions @ functions.T, functions @ functions.T])
