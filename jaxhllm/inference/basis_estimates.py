@@ -15,7 +15,7 @@ from jaxhllm.inference.approximate import Answer, Mixing, frequencies, standard_
 from jaxhllm.inference.elimination import log_sum, possible_draws
 from jaxhllm.inference.exact import Codes
 from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.population import Population, powers
+from jaxhllm.inference.population import Margins, Population, hold, powers
 from jaxhllm.inference.single_site import Conditional, PerLevel, SingleSiteChains, States, Update, masses_of
 
 # A few rows share the first number of chains, and each of many rows gets the second.
@@ -39,14 +39,14 @@ class BasisEstimator:
 
     Args:
         graph: The model, without the evidence in `likelihoods`.
-        shares: How often each level occurred in training, if that is known.
+        margins: Those of the training rows, if they are known.
         likelihoods: For some variables, the probability of the evidence at each level.
     """
 
     def __init__(
         self,
         graph: FactorGraph,
-        shares: Sequence[Float[np.ndarray, " levels"]] | None,
+        margins: Margins | None,
         likelihoods: Mapping[int, Float[np.ndarray, " levels"]],
         sweeps: int,
         rng: np.random.Generator,
@@ -56,8 +56,9 @@ class BasisEstimator:
             graph, values=graph.values.astype(np.float32), basis_terms=graph.basis_terms.astype(np.float32)
         )
         self._prior, self._graph = single, single.with_likelihoods(likelihoods)
-        self._likelihoods, self._matched, self._rng = likelihoods, shares is not None, rng
-        shares = shares or [np.full(size, 1 / size) for size in graph.sizes]
+        self._likelihoods, self._matched, self._rng = likelihoods, margins is not None, rng
+        self._holds = margins is not None and margins.held and not likelihoods
+        shares = margins.shares if margins else [np.full(size, 1 / size) for size in graph.sizes]
         self._base = [np.log(share + _LEAST_SHARE).astype(np.float32) for share in shares]
         self._sweeps, self._short = sweeps, max(sweeps // 4, 5)
         self._population = cache(self._anneal_population)
@@ -93,6 +94,7 @@ class BasisEstimator:
         filled, first, checks = np.repeat(codes, repeats, axis=0), starts(repeats), []
         fresh = np.minimum(repeats, _MOST_FRESH_DRAWS)
         members = int(np.clip(fresh.max(), _CHAINS // 2, _MOST_FRESH_DRAWS))
+        fresh[(codes == MISSING).all(axis=1)] = members
         batches = np.cumsum(fresh * self._cost(codes)) // _BATCH_CELLS
         for rows in np.split(np.arange(len(codes)), 1 + np.flatnonzero(np.diff(batches))):
             chains = self._start(codes[rows], fresh[rows], members)
@@ -103,7 +105,7 @@ class BasisEstimator:
                 filled[(first[row] + copy)[wanted]] = chains.states.T[wanted]
                 if ((copy := copy + fresh[row]) < repeats[row]).any():
                     for _ in range(max(self._sweeps // 20, 1)):
-                        _advance(chains)
+                        self._advance(chains)
         return Answer(filled, None, Mixing.worst(checks))
 
     def modes(self, codes: Codes) -> Answer:
@@ -111,7 +113,8 @@ class BasisEstimator:
         for rows, each in self._batches(codes, _WEIGHTED_CHAINS):
             chains = self._start(codes[rows], np.full(len(rows), each))
             for power in [*np.geomspace(1, 10, self._short).tolist(), *np.geomspace(10, 1e6, 10).tolist()]:
-                _advance(chains, power=power)
+                for update in chains.sweep():
+                    chains.redraw(update, masses_of(power * update.energies))
             best = self._graph.energy(chains.states.T).reshape(-1, each).argmax(axis=1)
             filled[rows] = chains.states.T[each * np.arange(len(rows)) + best]
         return Answer(filled, None, Mixing())
@@ -161,14 +164,29 @@ class BasisEstimator:
 
     def _run(self, chains: SingleSiteChains, watch: Watcher | None = None) -> Mixing:
         """Let the chains settle, and then watch them. They have mixed if together they no longer drift."""
-        for _ in range(settling := self._short * 2 // 5):
-            _advance(chains)
+        # Chains whose margins are held go on as the population did, and have nothing to settle into.
+        settling = self._short * 2 // 5
+        for _ in range(0 if chains.adjustments else settling):
+            self._advance(chains)
         before = chains.states.copy()
         for _ in range(self._short - settling):
-            _advance(chains, watch)
+            self._advance(chains, watch)
         moves, free = chains.states - before, chains.free.sum(axis=1).clip(1)
         drift = (np.abs(moves.sum(axis=1)) - 4 * np.sqrt(np.sum(moves**2.0, axis=1))).clip(0) / free
         return Mixing(float(np.sqrt(1 + np.max(drift**2 / (before.var(axis=1) + 1e-6)))))
+
+    def _advance(self, chains: SingleSiteChains, watch: Watcher | None = None) -> None:
+        for update in chains.sweep():
+            if chains.adjustments:
+                added = chains.adjustments[update.variable]
+                hold(
+                    masses := masses_of(update.energies + added[:, None]), self._base[update.variable], added
+                )
+            else:
+                masses = masses_of(update.energies)
+            if watch:
+                watch(chains, update, masses)
+            chains.redraw(update, masses)
 
     def _weighted(self, codes: Codes, *, entropy: bool) -> Answer:
         (values, errors), checks = np.zeros((2, len(codes))), []
@@ -221,7 +239,11 @@ class BasisEstimator:
         rows = np.repeat(codes, copies, axis=0)
         if len(self._graph.support.starts):
             states = self._made_possible(states, rows)
-        return SingleSiteChains(self._conditionals, states, rows.T == MISSING, self._rng)
+        chains = SingleSiteChains(self._conditionals, states, rows.T == MISSING, self._rng)
+        if self._holds and chains.free.all() and len(rows) >= _CHAINS // 4:
+            last = self._population(members).adjustments[-1].copy()
+            chains.adjustments = np.split(last, np.cumsum(self._graph.sizes)[:-1])
+        return chains
 
     def _made_possible(self, states: States, rows: Codes) -> States:
         base = [
@@ -253,12 +275,3 @@ class BasisEstimator:
 
 def _conditionals_of(graph: FactorGraph) -> list[Conditional]:
     return [Conditional.of(graph, variable) for variable in range(len(graph.sizes))]
-
-
-def _advance(chains: SingleSiteChains, watch: Watcher | None = None, power: float = 1.0) -> None:
-    """One sweep, on the model's distribution raised to `power`."""
-    for update in chains.sweep():
-        masses = masses_of(update.energies if power == 1 else power * update.energies)
-        if watch:
-            watch(chains, update, masses)
-        chains.redraw(update, masses)

@@ -17,6 +17,7 @@ from jaxhllm.inference.basis_estimates import BasisEstimator
 from jaxhllm.inference.exact import Codes, TooWide
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import ANY_TOTAL, MAX_CELLS, Budget
+from jaxhllm.inference.population import Margins
 
 Method = Literal["auto", "exact", "approximate"]
 
@@ -25,14 +26,13 @@ SWEEPS, _FEWEST_SWEEPS = 200, 10
 # Terms in a basis are sampled in about a second, so elimination gets no more time than that, and little memory.
 _BASIS_BUDGET = Budget(2**23, 2**25)
 
-Shares = Sequence[Float[np.ndarray, " levels"]] | None
 Likelihoods = Mapping[int, Float[np.ndarray, " levels"]] | None
 
 
 class Engine:
     """The queries of one call, on codes. Apart from `log_weights`, they need rows that are possible.
 
-    `shares` says how often each level occurred in training, which helps to start chains. `likelihoods` is evidence
+    The training rows' `margins` help to start chains. `likelihoods` is evidence
     that holds for all rows: its probability at each level of some variables.
     """
 
@@ -42,13 +42,13 @@ class Engine:
         method: Method = "auto",
         seed: int | None = 0,
         sweeps: int = SWEEPS,
-        shares: Shares = None,
+        margins: Margins | None = None,
         likelihoods: Likelihoods = None,
     ) -> None:
         check_choice("method", method, Method)
         check_count("sweeps", sweeps, _FEWEST_SWEEPS)
         self._method, self._sweeps, self.rng = method, sweeps, np.random.default_rng(seed)
-        self._prior, self._shares, self._likelihoods = graph, shares, likelihoods or {}
+        self._prior, self._margins, self._likelihoods = graph, margins, likelihoods or {}
         self.graph = graph.with_likelihoods(self._likelihoods)
         self._budget = _BASIS_BUDGET if graph.basis_terms and method == "auto" else ANY_TOTAL
 
@@ -122,7 +122,7 @@ class Engine:
     @cached_property
     def _estimator(self) -> Estimator:
         if self.graph.basis_terms:
-            return BasisEstimator(self._prior, self._shares, self._likelihoods, self._sweeps, self.rng)
+            return BasisEstimator(self._prior, self._margins, self._likelihoods, self._sweeps, self.rng)
         return TableEstimator(self.graph, self._sweeps, self.rng)
 
     def _completions(

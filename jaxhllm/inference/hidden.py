@@ -13,10 +13,11 @@ from jaxhllm.data.variables import MISSING
 from jaxhllm.inference import exact
 from jaxhllm.inference.approximate import Answer, Mixing
 from jaxhllm.inference.elimination import draw, log_sum
-from jaxhllm.inference.engine import SWEEPS, Engine, Likelihoods, Method, Shares
+from jaxhllm.inference.engine import SWEEPS, Engine, Likelihoods, Method
 from jaxhllm.inference.exact import Codes
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import Plan, plan
+from jaxhllm.inference.population import Margins
 
 # The completions that are tried to prove modes may have this many cells over all rows, which takes a few seconds.
 _SEARCH_CELLS = 2**24
@@ -32,12 +33,12 @@ def engine_for(
     method: Method,
     seed: int | None,
     sweeps: int,
-    shares: Shares = None,
+    margins: Margins | None = None,
     likelihoods: Likelihoods = None,
 ) -> Engine:
     """The engine for a model in which the variables after the first `columns` are hidden."""
     if columns == len(graph.sizes):
-        return Engine(graph, method, seed, sweeps, shares, likelihoods)
+        return Engine(graph, method, seed, sweeps, margins, likelihoods)
     only_tables = not (len(graph.support.starts) or graph.basis_terms)
     graph = graph.with_likelihoods(likelihoods or {})
     if columns + 1 == len(graph.sizes) and method != "approximate" and only_tables:

@@ -7,7 +7,7 @@ rows' shares, by adjusting the main effects on the way. The slow directions are 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -23,6 +23,14 @@ _ROUNDS, _LONGEST_STEP, _LARGEST_CHANGE = 3, 2.0, 25.0
 _WAVES = 4
 # A member that rules out a given level still counts this much, so that one cell cannot decide a row's start.
 _FLOOR = 1e-5
+
+
+class Margins(NamedTuple):
+    """How often each level of each variable occurred in training."""
+
+    shares: Sequence[Float[np.ndarray, " levels"]]
+    held: bool = False
+    """Whether chains with nothing given keep these margins, in place of the model's own."""
 
 
 def powers(steps: int) -> Float[np.ndarray, " steps"]:
@@ -63,9 +71,7 @@ class Population:
                 logs, own = base[update.variable], added[update.variable]
                 masses = masses_of(power * update.energies + ((1 - power) * logs + own)[:, None])
                 if matched:
-                    changed = np.clip(own + _towards(np.exp(logs), masses), -_LARGEST_CHANGE, _LARGEST_CHANGE)
-                    masses *= np.exp(changed - own)[:, None]
-                    own[:] = changed
+                    hold(masses, logs, own)
                 chains.redraw(update, masses)
             path.append(np.concatenate(added))
         shares = [np.ones((1, members), np.float32)] * len(base)
@@ -108,6 +114,13 @@ class Population:
             for count in (len(self.adjustments), steps)
         )
         return wanted @ np.linalg.lstsq(known, self.adjustments)[0]
+
+
+def hold(masses: PerLevel, logs: Float[np.ndarray, " levels"], added: Float[np.ndarray, " levels"]) -> None:
+    """Move the chains' mean distribution towards `exp(logs)`, by changing the masses and what was added to them."""
+    changed = np.clip(added + _towards(np.exp(logs), masses), -_LARGEST_CHANGE, _LARGEST_CHANGE)
+    masses *= np.exp(changed - added)[:, None]
+    added[:] = changed
 
 
 def _towards(shares: Float[np.ndarray, " levels"], masses: PerLevel) -> Float[np.ndarray, " levels"]:

@@ -4,7 +4,7 @@
 only the chains in which it is free do any work, and nothing is compiled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -79,6 +79,9 @@ class Update(NamedTuple):
 
 class SingleSiteChains:
     """The chains' states, with their features kept up to date."""
+
+    adjustments: Sequence[Float[np.ndarray, " levels"]] = ()
+    """If their margins are held, what is added to each main effect for that."""
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from jaxhllm.data.variables import Variables
 from jaxhllm.inference.engine import SWEEPS, Engine, Likelihoods, Method
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.hidden import engine_for
+from jaxhllm.inference.population import Margins
 from jaxhllm.model import imputation, queries
 from jaxhllm.model.answers import Estimate, like_rows
 from jaxhllm.model.evidence import Evidence, Given
@@ -306,9 +307,12 @@ class Distribution(eqx.Module):
     def _engine(
         self, method: Method, seed: int | None, sweeps: int, likelihoods: Likelihoods = None
     ) -> Engine:
-        known = self.nodes.frequencies
-        shares = [known[name] for name in self.nodes.names] if len(known) == len(self.nodes) else None
-        return engine_for(self._graph(), len(self.variables), method, seed, sweeps, shares, likelihoods)
+        known, margins = self.nodes.frequencies, None
+        if len(known) == len(self.nodes):
+            # A pseudo-likelihood hardly constrains the margins of columns that nearly determine each other.
+            held = method == "auto" and self.factors.report.loss == "pseudo"
+            margins = Margins([known[name] for name in self.nodes.names], held)
+        return engine_for(self._graph(), len(self.variables), method, seed, sweeps, margins, likelihoods)
 
     def _given(self, given: Given, method: Method, seed: int | None, sweeps: int) -> Evidence:
         return Evidence.of(partial(self._engine, method, seed, sweeps), self.nodes, given)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 
 import jaxhllm as hllm
 from jaxhllm.data.variables import Variables
@@ -101,3 +102,23 @@ def test_traced_chains_see_the_terms(models):
     drawn = jax.jit(lambda model: model.traceable.sample(jax.random.key(0), 2000, sweeps=40))(models[0])
     found = np.bincount(drawn[:, 0] * SIZES[2] + drawn[:, 2], minlength=SIZES[0] * SIZES[2]) / 2000
     np.testing.assert_allclose(found, models[1].marginal(["a", "c"]), atol=0.03)
+
+
+def test_draws_spread_out_along_nearly_equal_measurements():
+    """Six normal measurements that all correlate at 0.99, in 32 equally likely bins."""
+    scores, names = norm.ppf((np.arange(32) + 0.5) / 32), tuple("abcdef")
+    precision = np.linalg.inv(0.99 + 0.01 * np.eye(6))
+    mains = pack_tables(((i,), (1 - precision[i, i]) * scores**2 / 2) for i in range(6))
+    pairs = [(pair, -precision[pair][None, None]) for pair in combinations(range(6), 2)]
+    variables = Variables(
+        names, (tuple(range(32)),) * 6, frequencies=dict.fromkeys(names, np.full(32, 1 / 32))
+    )
+    model = hllm.Model(variables, [*mains, *pack_bases(pairs, [scores[:, None]] * 6)], REPORT)
+    drawn = model.sample(1000, seed=0)
+    assert drawn.attrs["approximate"]
+    np.testing.assert_allclose(
+        np.sort(drawn, axis=0).T, np.tile(np.arange(1000) * 32 // 1000, (6, 1)), atol=2
+    )
+    np.testing.assert_allclose(np.corrcoef(scores[drawn].T)[np.triu_indices(6, 1)], 0.99, atol=0.004)
+    given = scores[model.sample(1000, seed=0, given={"a": 24})["b"]]
+    assert (given.mean(), given.std()) == pytest.approx((0.99 * scores[24], 0.141), abs=0.03)
