@@ -69,7 +69,7 @@ def anova(smaller: Model, larger: Model) -> Anova:
 
 
 def _added_terms(smaller: Model, larger: Model) -> list[tuple]:
-    """The terms that only `larger` has, or to which it gives a higher degree. Models that cannot be compared are refused."""
+    """The terms that only `larger` has, or gives a higher degree. Models that cannot be compared are refused."""
     for name, model in (("smaller", smaller), ("larger", larger)):
         if not isinstance(model, Model) or not model.report.fingerprint:
             raise ValueError(

@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxhllm._util.arrays import chunks
-from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.components import Component
+from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.terms import Term
 from jaxhllm.model.coding import Coding
 from jaxhllm.statistics.sample import Sample, all_states, energies, state_numbers

@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float, Int
 
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.variables import MISSING, Variables
+from jaxhllm.factors.components import Component
 from jaxhllm.factors.constraints import Cell
 from jaxhllm.factors.tensors import Factors, pack_bases, pack_tables
-from jaxhllm.factors.components import Component
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.model.coding import Bases, Coding, seen_levels

@@ -87,7 +87,7 @@ def test_anova_compares_degrees():
     tests = [hllm.anova(*pair) for pair in [(fit(terms=[]), linear), (linear, rows), (rows, full)]]
     assert [test.df for test in tests] == [1, 2, 12]
     np.testing.assert_allclose([test.statistic for test in tests], [37.5228, 3.6143, 6.2808], atol=2e-4)
-    with pytest.raises(ValueError, match="not nested.*'mental' a lower degree"):
+    with pytest.raises(ValueError, match=r"not nested.*'mental' a lower degree"):
         hllm.anova(rows, fit(degree={"mental": 1}))
 
 
