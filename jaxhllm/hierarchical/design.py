@@ -8,6 +8,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 from jaxtyping import Float
 
+from jaxhllm.data.observations import Observations
+from jaxhllm.data.survey import observations_of
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.constraints import Constraints
 from jaxhllm.factors.degrees import find_degrees
@@ -163,3 +165,8 @@ def _resolved(options: Options, dataset: Dataset, by_level: np.ndarray, devices:
     return replace(
         options, degree=dict(zip(dataset.variables.named(degrees), degrees.values(), strict=True)) or None
     )
+
+
+def observations_in(design: Design, dataset: Dataset) -> Observations:
+    """The dataset's observations, each with its place among the design's distinct rows."""
+    return observations_of(dataset, design.data.places, len(design.data.rows.counts))

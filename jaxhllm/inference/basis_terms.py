@@ -8,18 +8,22 @@ drops the terms that have it. So one matrix serves for a set of variables, which
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from math import prod
+from operator import imul
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm._util.arrays import AnyArray, chunks, dot, namespace, ragged, starts, take
+from jaxhllm._util.arrays import NOWHERE, AnyArray, chunks, dot, namespace, ragged, starts, take
 from jaxhllm.factors.tensors import expand
 from jaxhllm.factors.terms import Term
 
 Features = Float[AnyArray, "features rows"]
+
+# On the host, products are formed this many at a time. They then stay in the cache, which is several times faster.
+_PRODUCTS = 2**16
 
 
 class Slice(NamedTuple):
@@ -32,16 +36,18 @@ class Slice(NamedTuple):
     def weights(self, features: Features) -> Float[AnyArray, "*widths rows"]:
         """Each row's weights for the shared variables. The last axis has length one if all rows have the same."""
         total: Any = 0
+        on_host = namespace(features, self.parts[0][0]) is np
+        multiply, step = (
+            (np.matmul, max(16, _PRODUCTS // max(features.shape[1], 1))) if on_host else (dot, NOWHERE)
+        )
         for matrix, others in self.parts:
             if not len(others):
                 total = total + matrix.sum(axis=1, keepdims=True)
                 continue
-            products = take(features, others[0])
-            for more in others[1:]:
-                products *= take(features, more)
-            total = total + (
-                matrix @ products if namespace(matrix, products) is np else dot(matrix, products)
-            )
+            for first in range(0, matrix.shape[1], step):
+                part = slice(first, first + step)
+                products = reduce(imul, (take(features, numbers) for numbers in others[:, part]))
+                total = total + multiply(matrix[:, part], products)
         return total.reshape(*self.widths, -1)
 
 
@@ -138,7 +144,7 @@ class BasisTerms:
                 np.hstack([block[1] for block in blocks]),
             )
             # The padding of a batch would only be multiplied by zero.
-            used = matrix.any(axis=0) if xp is np else slice(None)
+            used = matrix.any(axis=0) | (np.arange(matrix.shape[1]) == 0) if xp is np else slice(None)
             parts.append((matrix[:, used], features[:, used]))
         return Slice(widths, parts)
 

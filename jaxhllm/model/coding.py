@@ -145,3 +145,13 @@ def bases_of(
     """A model's bases at these levels, for the columns in which they are narrower than a full table."""
     matrices = (matrix[codes] for matrix, codes in zip(unpack_bases(factors, sizes)[1], seen, strict=True))
     return {column: matrix for column, matrix in enumerate(matrices) if 0 < matrix.shape[1] < len(matrix) - 1}
+
+
+def orthonormal(
+    basis: Float[np.ndarray, "levels width"], shares: Float[np.ndarray, " levels"]
+) -> Float[np.ndarray, "levels rank"]:
+    """Uncorrelated functions with a mean of zero and a variance of one that span what the basis adds to a constant."""
+    centred = basis - shares @ basis
+    values, vectors = np.linalg.eigh(centred.T * shares @ centred)
+    kept = values > 1e-10 * np.mean(basis**2)
+    return centred @ vectors[:, kept] / np.sqrt(values[kept])

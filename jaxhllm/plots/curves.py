@@ -63,9 +63,11 @@ class _Column(NamedTuple):
 
     @property
     def edges(self) -> Any:
-        reach = 0 if self.kind == "numeric" else 0.5
-        middles = self.places[:-1] + np.diff(self.places) / 2
-        return np.concatenate([self.places[:1] - reach, middles, self.places[-1:] + reach])
+        if self.kind != "numeric":
+            return np.arange(len(self.places) + 1) - 0.5
+        return np.concatenate(
+            [self.places[:1], self.places[:-1] + np.diff(self.places) / 2, self.places[-1:]]
+        )
 
     def at_quantiles(self, quantiles: Sequence[float]) -> Int[np.ndarray, " chosen"]:
         return np.unique(np.searchsorted(np.cumsum(self.shares) / self.shares.sum(), quantiles))
@@ -159,7 +161,7 @@ def _scale(ax: Axes, axis: Axis, column: _Column) -> None:
         turned = is_across and canvas.text_sizes(column.texts[::step])[:, 0].sum() > 0.8 * _PANEL[0]
         axis.set_ticks(places[::step], column.texts[::step], rotation=90 * turned, **AS_TEXT)
     elif places.dtype.kind == "M":
-        axis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=6))
+        axis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=7))
         axis.set_major_formatter(dates.ConciseDateFormatter(locator))
     elif places[0] >= 0 and len(places) > 2:
         median = places[max(column.at_quantiles([0.5])[0], 1)]

@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm.data.variables import MISSING, Variables, listed
-from jaxhllm.model.coding import Bases, Coding, bases_of, seen_levels
+from jaxhllm.model.coding import Bases, Coding, bases_of, orthonormal, seen_levels
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report
 from jaxhllm.statistics.design_effects import MOST_CLASSICAL_DF, rao_scott
 from jaxhllm.statistics.distributions import NullDistribution
 from jaxhllm.statistics.sample import FittedSample
 from jaxhllm.statistics.scores import Codes, Derivatives, derivatives
-from jaxhllm.statistics.sparse_tables import bartlett_factor, orthonormal, terms_distribution
+from jaxhllm.statistics.sparse_tables import bartlett_factor, terms_distribution
 
 # Each parameterization can express every model of those before it.
 _RICHNESS = {"ising": 0, "weighted_ising": 1, "contrast": 2, "full": 2, "standardized": 2}

@@ -16,9 +16,10 @@ from jaxtyping import Float, Int
 from jaxhllm._util.arrays import chunks
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.variables import MISSING
+from jaxhllm.model.coding import orthonormal
 from jaxhllm.statistics.choices import gram
 from jaxhllm.statistics.distributions import NullDistribution
-from jaxhllm.statistics.sparse_tables import orthonormal, without_interaction
+from jaxhllm.statistics.sparse_tables import without_interaction
 
 # A NumPy array or a sparse one of SciPy, with a row for each row of the table.
 type Scores = Any

@@ -11,11 +11,10 @@ from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.refit import fit_unpenalised
-from jaxhllm.model.coding import Coding
+from jaxhllm.model.coding import Coding, orthonormal
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report
 from jaxhllm.statistics.sample import Sample
-from jaxhllm.statistics.sparse_tables import orthonormal
 
 
 def minimise(design: Design, sample: Sample, coding: Coding) -> tuple[dict[Term, Component], Report]:

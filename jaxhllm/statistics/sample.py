@@ -17,8 +17,7 @@ from jaxhllm.factors.constraints import Cell
 from jaxhllm.factors.tensors import Factors, pack_bases, pack_tables
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.model.coding import Bases, Coding, seen_levels
-from jaxhllm.statistics.sparse_tables import orthonormal
+from jaxhllm.model.coding import Bases, Coding, orthonormal, seen_levels
 
 
 @dataclass(frozen=True, eq=False)

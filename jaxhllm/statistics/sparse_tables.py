@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxhllm.model.coding import orthonormal
 from jaxhllm.statistics.choices import Choices
 from jaxhllm.statistics.distributions import NullDistribution
 
@@ -125,16 +126,6 @@ def bartlett_factor(
     # The model without the term has the first product of leverages less the second.
     shift = (excess(np.array([1.0, 0.0])) - excess(np.array([1.0, -1.0]))) / total
     return float(np.clip(1 + shift / max(df, 1), 1, _LARGEST_FACTOR))
-
-
-def orthonormal(
-    basis: Float[np.ndarray, "levels width"], shares: Float[np.ndarray, " levels"]
-) -> Float[np.ndarray, "levels rank"]:
-    """Uncorrelated functions with a mean of zero and a variance of one that span what the basis adds to a constant."""
-    centred = basis - shares @ basis
-    values, vectors = np.linalg.eigh(centred.T * shares @ centred)
-    kept = values > 1e-10 * np.mean(basis**2)
-    return centred @ vectors[:, kept] / np.sqrt(values[kept])
 
 
 def interaction_part(table: Table, weights: Table) -> Table:

@@ -9,12 +9,11 @@ import numpy as np
 
 from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm._util.progress import Progress
-from jaxhllm.data.observations import Observations
-from jaxhllm.data.survey import ColumnLike, observations_of
+from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.choice import Chosen, by_criterion, by_held_out_score
-from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.learner.convergence import checked
@@ -109,7 +108,7 @@ def fit(
             from jaxhllm.statistics.fit_terms import fit_columns
 
             columns = [design.encoding.in_table(term) for term in in_order(terms)]
-            model = fit_columns(design, columns, dataset.survey and observations_in(design, dataset))
+            model = fit_columns(design, columns, dataset)
         else:
             if goal == "structure":
                 state = optimize_terms(state, terms, [lam * REFIT_SHARE])
@@ -137,11 +136,6 @@ def check_supported(
             f"BIC, goal='structure' and refit need a likelihood, which the {design.loss.name} loss is not. "
             "Leave them out, or use loss='pseudo'."
         )
-
-
-def observations_in(design: Design, dataset: Dataset) -> Observations:
-    """The dataset's observations, each with its place among the design's distinct rows."""
-    return observations_of(dataset, design.data.places, len(design.data.rows.counts))
 
 
 def _choose_lam(

@@ -17,9 +17,9 @@ from jaxhllm.data.table import CountsLike, TableLike
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.batches import batch_size_for_resamples
 from jaxhllm.hierarchical.choice import by_held_out_score
-from jaxhllm.hierarchical.design import Design
+from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
-from jaxhllm.hierarchical.learner.fit import Goal, check_supported, observations_in
+from jaxhllm.hierarchical.learner.fit import Goal, check_supported
 from jaxhllm.hierarchical.learner.pruning import prune
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import ROUGH
