@@ -90,7 +90,7 @@ def as_model(problem: Problem, solution: Solution) -> Any:
         # The design may be that of other rows: before `with_data`, or of an equal problem that was traced earlier.
         problem = jax.device_get(problem)
         observations = float(np.sum(problem.rows.counts))
-        rows = design.data.rows if design.imputes else problem.rows
+        rows = problem.rows if problem.copies is None else design.data.rows
         design = replace(design, data=replace(design.data, rows=rows, observations=observations))
     with jax.enable_x64(True):
         optimum = Iterate.of(

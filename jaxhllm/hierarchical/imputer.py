@@ -12,10 +12,10 @@ from jaxtyping import Bool, Float, Int
 from jaxhllm._util.compiling import round_length
 from jaxhllm.data.variables import MISSING
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.hierarchical.iterate import Iterate
 from jaxhllm.hierarchical.training_data import Counts
 from jaxhllm.losses.fields import FieldKernel
 from jaxhllm.losses.imputation import resample
+from jaxhllm.losses.interface import Kernel
 from jaxhllm.losses.rows import Rows
 
 # To lower the noise of the draws, each incomplete observation is completed up to 16 times over, until the
@@ -82,9 +82,11 @@ class Imputer:
         """Each distinct row's count, shared among its copies."""
         return counts[self.source] * (1 / np.bincount(self.source)[self.source])
 
-    def row_losses(self, iterate: Iterate, draw: Draw) -> Float[np.ndarray, " rows"]:
+    def row_losses(
+        self, completed: Float[np.ndarray, " completed"], draw: Draw
+    ) -> Float[np.ndarray, " rows"]:
         """The loss of each distinct row on its observed cells. Drawn cells are not scored."""
-        losses = np.append(iterate.row_losses()[: self.complete], draw.losses)
+        losses = np.append(completed[: self.complete], draw.losses)
         return np.bincount(self.source, losses) / np.bincount(self.source)
 
     def first_draws(self, batch: Sequence[Rows]) -> tuple[Self, list[Rows]]:
@@ -98,17 +100,16 @@ class Imputer:
             completed.append(replace(rows, codes=codes, counts=self.spread(np.asarray(rows.counts))))
         return replace(self, random=random), completed
 
-    def redraw(self, iterates: Sequence[Iterate]) -> tuple[Self, list[Draw]]:
-        """Continue every chain under each member's model."""
+    def redraw(self, members: Sequence[tuple[Kernel, np.ndarray, Rows]]) -> tuple[Self, list[Draw]]:
+        """Continue every chain under each member's kernel and coefficients."""
         random, draws = deepcopy(self.random), []
         steps = np.int32(max(_FEWEST_STEPS, 2 * np.quantile(self.missing.sum(axis=0), 0.9)))
-        for iterate in iterates:
-            kernel, rows = iterate.problem.objective.kernel, iterate.problem.rows
+        for kernel, coefficients, rows in members:
             assert isinstance(kernel, FieldKernel)
             complete, chains = np.split(np.asarray(rows.codes), [self.complete], axis=1)
             copies = Rows(chains, np.ones(chains.shape[1]), impossible=rows.impossible)
             key = random.integers(2**32, size=2, dtype=np.uint32)
-            coefficients = iterate.coefficients.astype(np.float32)
+            coefficients = coefficients.astype(np.float32)
             drawn, losses = jax.device_get(resample(kernel, coefficients, copies, self.missing, key, steps))
             draws.append(Draw(replace(rows, codes=np.hstack([complete, drawn])), losses))
         return replace(self, random=random), draws

@@ -78,6 +78,11 @@ class Iterate:
         """As the problem's kernel takes them."""
         return self.problem.objective.coefficients(self.padded_params)
 
+    @property
+    def parts(self) -> tuple[Kernel, Float[np.ndarray, " coefficients"], Rows]:
+        """What the loss is computed from."""
+        return self.problem.objective.kernel, self.coefficients, self.problem.rows
+
     @cached_property
     def active_keys(self) -> Keys:
         return self.design.encoding.term_array(self.active).keys

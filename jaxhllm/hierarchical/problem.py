@@ -2,9 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
-from functools import cached_property
-from math import prod
+from dataclasses import replace
 from typing import Any, Unpack
 
 import equinox as eqx
@@ -14,9 +12,9 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
-from jaxhllm._util.arrays import NOWHERE, AnyArray, as_array, namespace, sum_by
+from jaxhllm._util.arrays import NOWHERE, AnyArray, as_array, namespace, sum_by, take
 from jaxhllm._util.checks import check_number
-from jaxhllm._util.compiling import jit, round_length
+from jaxhllm._util.compiling import jit
 from jaxhllm.data.frames import as_frame
 from jaxhllm.data.table import CountsLike, TableLike, read_table, with_features
 from jaxhllm.factors.layout import Layout
@@ -25,13 +23,16 @@ from jaxhllm.hierarchical.conditional import ConditionalObjective
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import padded_rows
 from jaxhllm.hierarchical.factors import to_conditional, to_factors
+from jaxhllm.hierarchical.imputer import Imputer
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms
 from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum, nan_if_negative
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import solve_tolerance
+from jaxhllm.hierarchical.shapes import Structure, length_by_shape, padded_by_shape
 from jaxhllm.hierarchical.training_data import PSEUDO_COUNT, encode_rows
+from jaxhllm.losses.fields import FieldKernel
 from jaxhllm.losses.interface import Padding, no_padding
 from jaxhllm.losses.rows import Rows
 from jaxhllm.model.model import Model
@@ -39,38 +40,8 @@ from jaxhllm.model.report import NO_FIT
 from jaxhllm.solvers.catalog import SolverName, check_solver
 from jaxhllm.solvers.interface import Solver
 
-# Rows are padded to at most this many times the distinct ones, or to the second number.
-_MOST_PADDING, _FEW_ROWS = 2, 1024
-
-
-@dataclass(frozen=True, eq=False)
-class _Structure:
-    """What compiled code holds fixed. Two are equal if only their rows differ, so that they share a program."""
-
-    design: Design
-    layout: Layout
-
-    @cached_property
-    def _key(self) -> tuple[Any, ...]:
-        design, encoding = self.design, self.design.encoding
-        return (
-            encoding.variables,
-            encoding.basis,
-            encoding.columns.tobytes(),
-            self.layout.terms,
-            self.layout.size,
-            design.constraints.cells,
-            design.data.padded_length,
-            design.penalty,
-            design.options.solver,
-            repr(design.options),
-        )
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Structure) and self._key == other._key)
-
-    def __hash__(self) -> int:
-        return hash((self.design.encoding.variables.sizes, len(self.layout.terms)))
+# Missing cells are drawn from a fit to this tolerance, and those of new rows with this many runs of their chains.
+_IMPUTING_TOLERANCE, _NEW_ROWS_ROUNDS = 1e-3, 3
 
 
 class Problem(eqx.Module):
@@ -94,8 +65,10 @@ class Problem(eqx.Module):
     objective: Objective
     rows: Rows
     row_places: Int[AnyArray, " table_rows"]
+    copies: Int[AnyArray, " completed"] | None
+    """Where missing cells are imputed, the distinct row that each of the rows completes."""
     feature_ridge: Float[AnyArray, ""]
-    structure: _Structure = eqx.field(static=True)
+    structure: Structure = eqx.field(static=True)
 
     # `jax.jit` hashes a bound method together with its object, and arrays have no hash.
     __hash__ = object.__hash__
@@ -115,8 +88,7 @@ class Problem(eqx.Module):
         dataset = Options.of(options).read_rows(table, counts)
         dataset = dataset if features is None else with_features(dataset, features)
         design = Design.of(dataset, feature_terms=feature_terms, by_shape=True, **options)
-        design = _padded_by_shape(design)
-        _require_fixed(design.data.rows)
+        design = padded_by_shape(design)
         if terms is None:
             check_all_terms(design)
             candidates = all_terms(len(design.encoding.columns), design.max_order)
@@ -129,6 +101,9 @@ class Problem(eqx.Module):
         if rows.mesh is not None:
             (rows,) = design.data.devices.placed(rows, [np.asarray(rows.counts)])
         self._build(design, layout, no_padding, rows, check_number("feature_ridge", feature_ridge))
+        if design.imputes:
+            for name, value in self._completed(design.data.rows, fitted=False).items():
+                object.__setattr__(self, name, value)
 
     @classmethod
     def padded(cls, design: Design, layout: Layout, padding: Padding) -> Problem:
@@ -145,10 +120,30 @@ class Problem(eqx.Module):
             "objective": kind.of(design, layout, padding),
             "rows": rows,
             "row_places": np.where(design.data.usable, design.data.places, NOWHERE),
+            "copies": None,
             "feature_ridge": np.array(feature_ridge),
         }
-        for name, value in (fields | {"structure": _Structure(design, layout)}).items():
+        for name, value in (fields | {"structure": Structure(design, layout)}).items():
             object.__setattr__(self, name, value)
+
+    def _completed(self, rows: Rows, *, fitted: bool) -> dict[str, Any]:
+        """The fields for rows whose missing cells are drawn several times, once and for all, as by `fit`.
+
+        They come from a fit of the candidates: to this problem's own rows if `fitted`, and otherwise to these by
+        Gibbs EM. Its lam is the noise of the gradient, or less where the rows outnumber the params.
+        """
+        imputer = Imputer.of(replace(self.design, data=replace(self.design.data, rows=rows)))
+        kernel, params = FieldKernel.of(self.design.loss, self.layout, no_padding), None
+        imputer, (rows,) = imputer.first_draws([rows])
+        with jax.ensure_compile_time_eval():
+            for _ in range(_NEW_ROWS_ROUNDS if fitted else imputer.rounds):
+                problem = self if fitted else self.with_rows(rows)
+                count = max(float(np.sum(problem.rows.counts)), len(self.row_places))
+                lam = (min(self.layout.size / count, 1) / count) ** 0.5
+                params = np.asarray(solve(problem, lam, start=params, tolerance=_IMPUTING_TOLERANCE).params)
+                imputer, (draw,) = imputer.redraw([(kernel, self.objective.coefficients(params), rows)])
+                rows = draw.rows
+        return {"rows": rows, "copies": imputer.source}
 
     @property
     def design(self) -> Design:
@@ -206,11 +201,12 @@ class Problem(eqx.Module):
         dataset = dataset if features is None else with_features(dataset, features)
         rows, places = encode_rows(dataset, encoding, design.constraints)
         rows = design.loss.prepared(encoding.basis, rows)
-        _require_fixed(rows)
         (rows,) = replace(design.data, rows=rows).with_counts([np.asarray(rows.counts)])
-        rows = padded_rows(rows, _length_by_shape(rows, len(places), encoding.basis.sizes))
         places = np.where(dataset.usable, places, NOWHERE)
-        return self._with(rows=rows, row_places=places)
+        if rows.completions is None and rows.has_gaps:
+            return self._with(row_places=places, **self._completed(rows, fitted=True))
+        rows = padded_rows(rows, length_by_shape(rows, len(places), encoding.basis.sizes))
+        return self._with(rows=rows, row_places=places, copies=None)
 
     def encode(self, table: TableLike) -> Int[np.ndarray, "rows columns"]:
         """Rows as the integer codes that `with_codes` takes.
@@ -265,7 +261,7 @@ class Problem(eqx.Module):
             )
         covariates = None if features is None else np.zeros((encoding.covariates or 0, count))
         rows = Rows(codes.T[encoding.columns], np.ones(count), None, self.rows.impossible, None, covariates)
-        problem = self._with(rows=rows, row_places=np.arange(count))
+        problem = self._with(rows=rows, row_places=np.arange(count), copies=None)
         problem = problem.with_weights(
             jnp.where(valid, np.ones(count) if weights is None else weights, jnp.nan)
         )
@@ -290,6 +286,9 @@ class Problem(eqx.Module):
             )
         weights = jnp.asarray(weights, float)
         counts = sum_by(self.row_places, weights, len(self.rows.counts))
+        if self.copies is not None:
+            repeats = sum_by(self.copies, jnp.ones_like(counts), len(counts))
+            counts = take(counts, self.copies) / take(repeats, self.copies)
         smallest = jax.lax.stop_gradient(jnp.min(weights, where=weights > 0, initial=1))
         return self.with_rows(replace(self.rows, counts=counts, pseudo_count=PSEUDO_COUNT * smallest))
 
@@ -453,33 +452,6 @@ def _dtype(problem: Problem) -> np.dtype:
 @jit
 def mean_loss(objective: Objective, rows: Rows, params: Float[AnyArray, " params"]) -> Float[Array, ""]:
     return objective.smooth_part(rows)(jnp.asarray(params))[0]
-
-
-def _padded_by_shape(design: Design) -> Design:
-    data = design.data
-    if data.devices.mesh is not None:
-        return design
-    length = _length_by_shape(data.rows, len(data.places), design.encoding.basis.sizes)
-    return replace(design, data=replace(data, padded_length=length))
-
-
-def _length_by_shape(rows: Rows, table_rows: int, sizes: tuple[int, ...]) -> int:
-    """Room for as many distinct rows as a table of this shape can have, unless that is far more than it has."""
-    distinct, most = len(rows.counts), table_rows
-    if rows.covariates is None:
-        most = min(most, prod(size + rows.has_gaps for size in sizes))
-    # Halving from the top gives tables of one shape the same few lengths.
-    while most > max(_MOST_PADDING * distinct, _FEW_ROWS):
-        most = -(-most // 2)
-    return round_length(most)
-
-
-def _require_fixed(rows: Rows) -> None:
-    if rows.completions is None and rows.has_gaps:
-        raise ValueError(
-            "The pseudo-likelihood of incomplete rows is fitted by imputing them, so it is no fixed problem. "
-            "Use loss='exact', missing='level' or missing='drop', or call fit."
-        )
 
 
 def _per_term(name: str, values: AnyArray | None, problem: Problem, dtype: np.dtype) -> AnyArray:

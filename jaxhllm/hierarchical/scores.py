@@ -20,8 +20,9 @@ def observed_losses(state: FitState) -> tuple[FitState, list[Float[np.ndarray, "
     """
     if state.imputer is None:
         return state, [iterate.row_losses() for iterate in state.iterates]
-    imputer, draws = state.imputer.redraw(state.iterates)
-    return replace(state, imputer=imputer), list(map(imputer.row_losses, state.iterates, draws, strict=True))
+    imputer, draws = state.imputer.redraw([iterate.parts for iterate in state.iterates])
+    completed = [iterate.row_losses() for iterate in state.iterates]
+    return replace(state, imputer=imputer), list(map(imputer.row_losses, completed, draws, strict=True))
 
 
 def complexity(design: Design, active: Collection[Term], observations: float, *, extended: bool) -> float:

@@ -121,7 +121,7 @@ def _fit(
             if count or not nearby:
                 state = on_completed_rows(state, fit_tolerance(design, min(lams), ROUGH), starts)
                 starts = None
-            imputer, draws = imputer.redraw(state.iterates)
+            imputer, draws = imputer.redraw([iterate.parts for iterate in state.iterates])
             iterates = tuple(
                 iterate.on(draw.rows) for iterate, draw in zip(state.iterates, draws, strict=True)
             )

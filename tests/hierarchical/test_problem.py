@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxhllm as hllm
-from tests.oracles import convex_optimum, expand, noisy_xor, random_counts
+from tests.oracles import convex_optimum, noisy_xor, random_counts
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -141,8 +141,6 @@ def test_a_traced_negative_lam_gives_nan():
 def test_problems_that_cannot_be_built_are_refused():
     with pytest.raises(ValueError, match="Lower max_order"):
         hllm.Problem(noisy_xor(100, rows=50), max_order=4)
-    with pytest.raises(ValueError, match="no fixed problem"):
-        hllm.Problem(expand(TABLE).mask(lambda rows: rows == 2), loss="pseudo")
     with pytest.raises(ValueError, match="one for each"):
         problems()[0].with_weights(np.ones(3))
 

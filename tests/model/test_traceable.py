@@ -184,3 +184,33 @@ def test_a_model_trains_inside_a_module():
         network = step(network)
     np.testing.assert_allclose(network.head.marginal(list("abc")), shares, atol=1e-4)
     assert len(traces) == 1
+
+
+def test_a_static_mask_narrows_a_wide_model_for_traced_rows(x64):
+    model, _ = dense_model(40)
+    rows = np.random.default_rng(0).integers(2, size=(3, 40))
+
+    @jax.jit
+    def answers(model, rows):
+        rest = model.traceable.observing(np.arange(40) >= 2)
+        return rest.conditional_log_prob(rows), jax.vmap(lambda row: rest.marginal([0, 1], row))(rows)
+
+    rows[2, 5] = -1
+    scores, shares = answers(model, rows)
+    for row, score, table in zip(rows[:2], scores, shares, strict=False):
+        expected = model.marginal([0, 1], dict(list(enumerate(row))[2:]))
+        np.testing.assert_allclose(table.ravel(), expected)
+        assert np.exp(score) == pytest.approx(expected[row[0], row[1]])
+    assert np.isnan(scores[2])
+    assert np.isnan(shares[2]).all()
+
+
+def test_chains_go_on_from_given_states():
+    sticky = build((2, 2, 2), [((0, 1), 30 * np.eye(2)), ((1, 2), np.eye(2))])
+    start = np.repeat([[1, 1, 0], [0, 0, -1], [0, 2, 0]], 2000, axis=0)
+    ends = jax.jit(lambda start: sticky.traceable.sample(jax.random.key(0), 6000, sweeps=5, start=start))(
+        start
+    )
+    np.testing.assert_array_equal(ends[:4000, :2], start[:4000, :2])
+    assert np.mean(ends[:4000, 1] == ends[:4000, 2]) == pytest.approx(np.e / (1 + np.e), abs=0.03)
+    assert (ends[4000:] == -1).all()
