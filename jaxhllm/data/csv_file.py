@@ -46,7 +46,7 @@ def read_csv(
         levels: A model's `levels`. A cell that spells one of them is that level.
         row_names: Whether a first column that has no name becomes the index.
         cross_table: Whether the cells are counts, so that numbers may head columns and totals may end them.
-        sheet: The name of a workbook's sheet. The default is its first.
+        sheet: The name of a workbook's sheet. The default is its first, unless another is larger.
 
     Returns:
         A DataFrame of text, numbers and booleans, with NaN where a value is missing.
@@ -65,6 +65,7 @@ def read_csv(
             encoding,
             header,
             parse_numbers=na is None and decimal != ",",
+            decimal=decimal,
             worksheet=sheet,
         )
         cells, index = (

@@ -28,7 +28,8 @@ _SHORT_WORDS = {"no", "ok", "ja", "si", "sí"}
 _INITIALS = ({"y", "n"}, {"t", "f"}, {"m", "f"})
 _GENOTYPE = re.compile(r"(([a-z])\2)+")
 _CODE = re.compile(r"[A-Z]{2,5}")
-_UNIT = re.compile(r"([$€£¥₹%])")
+_UNIT = re.compile("[$€£¥₹%]")
+_NEGATIVE = re.compile(r"^\(([\d.,]+)\)$|^([\d.,]+)-$")
 # Among more distinct numbers than this, 1.1 and 1.10 are measurements and not codes.
 _MOST_CODES = 60
 
@@ -190,18 +191,22 @@ def _as_numbers(
     else:
         texts = [text for text in column.tally if text not in na]
     plain = texts if all(map(str.isascii, texts)) else list(map(narrow, texts))
-    if (
-        len(texts) > MAX_NOMINAL_NUMBERS
-        and (unit := _UNIT.search(plain[0]))
-        and all(unit[1] in text for text in plain)
-    ):
-        # A few amounts may be labels, which keep their signs.
-        plain = [re.sub(f" ?{re.escape(unit[1])} ?", "", text, count=1) for text in plain]
+    # A few amounts may be labels, which keep their signs.
+    plain = _without_accounting(plain) if len(texts) > MAX_NOMINAL_NUMBERS else plain
     return {
         mark: dict(zip(texts, map(float, "\n".join(plain).translate(_TO_PYTHON[mark]).split()), strict=True))
         for mark in marks
         if texts and all(map(_NUMBERS[mark].fullmatch, plain))
     }
+
+
+def _without_accounting(texts: list[str]) -> list[str]:
+    """Amounts without the sign of a currency or of percent that all share, and with any minus in front."""
+    if (unit := _UNIT.search(texts[0])) and all(unit[0] in text for text in texts):
+        texts = [re.sub(f" ?{re.escape(unit[0])} ?", "", text, count=1) for text in texts]
+    if any(text.endswith((")", "-")) for text in texts):
+        texts = [_NEGATIVE.sub(r"-\1\2", text) for text in texts]
+    return texts
 
 
 def _choose_numbers(

@@ -229,11 +229,11 @@ def _numeric(tally: Tally, few_bins: bool) -> Reading:
 
 def _numbers_in_text(tally: Tally) -> str | None:
     """Why a measurement that came as text is left out. Taken for labels, its values would lose their order."""
-    texts = pd.Series(np.asarray(tally.labels, object)).map(str)
+    texts = pd.Series(np.asarray(tally.labels, object)).map(str).str.replace(",", ".")
     if tally.is_categorical or pd.to_numeric(texts[:50], errors="coerce").isna().sum() > _MOST_WORDS:
         return None
     is_word = pd.to_numeric(texts, errors="coerce").isna()
-    words = texts[is_word].tolist()
+    words = list(np.asarray(tally.labels, object)[is_word])
     # Codes, such as those of the post, have no fractions, and keep their length with leading zeros.
     lengths = set(texts[~is_word].str.len())
     if len(words) > _MOST_WORDS or not (

@@ -59,11 +59,17 @@ class _Row(NamedTuple):
 
 
 def read_sheet(
-    path: Path, encoding: str, header_line: int | None, *, parse_numbers: bool, worksheet: str | None = None
+    path: Path,
+    encoding: str,
+    header_line: int | None,
+    *,
+    parse_numbers: bool,
+    decimal: str | None,
+    worksheet: str | None,
 ) -> Sheet:
     """Split a file into cells. Its header is the first row that is no title, unless its line is given."""
     is_workbook = path.suffix.lower() in EXCEL
-    data = worksheet_as_csv(path, worksheet) if is_workbook else _read_utf8(path, encoding)
+    data = worksheet_as_csv(path, worksheet, decimal or ".") if is_workbook else _read_utf8(path, encoding)
     declared = _SEPARATOR_LINE.match(data)
     samples = {
         separator: _sample(data, separator, header_line or (2 if declared else 1))

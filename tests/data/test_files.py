@@ -42,8 +42,10 @@ def test_a_saved_table_has_the_bins_and_codes_of_its_frame(name, tmp_path):
 def test_a_sheet_is_chosen_by_name(tmp_path):
     with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
         TABLE[["help"]].to_excel(book, sheet_name="first")
-        TABLE[["day"]].to_excel(book, sheet_name="second")
+        TABLE[["day", "age"]].to_excel(book, sheet_name="second")
     assert hllm.read_csv(tmp_path / "book.xlsx", sheet="second")["day"].equals(TABLE["day"].astype(str))
+    with pytest.raises(ValueError, match="'second' is larger"):
+        hllm.read_csv(tmp_path / "book.xlsx")
     with pytest.raises(ValueError, match=r"book\.xlsx.*'third' not found"):
         hllm.read_csv(tmp_path / "book.xlsx", sheet="third")
 
@@ -63,6 +65,12 @@ def test_infinity_is_a_number_and_names_need_no_decision(tmp_path):
     found = hllm.read_csv(tmp_path / "table.csv")
     assert found["price"].equals(table["price"])
     assert found["who"][1:3].tolist() == ["Al", "AL"]
+
+
+def test_an_accountants_negatives(tmp_path):
+    (tmp_path / "t.csv").write_text("p,q\n" + "".join(f"(${n}.50),{n}.5-\n${n},{n}\n" for n in range(20)))
+    expected = [number for n in range(20) for number in (-n - 0.5, n)]
+    assert hllm.read_csv(tmp_path / "t.csv").to_dict("list") == {"p": expected, "q": expected}
 
 
 def test_every_doubtful_column_is_in_one_message(tmp_path):
