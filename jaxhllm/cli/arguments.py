@@ -39,6 +39,7 @@ def new_parser() -> argparse.ArgumentParser:
     fit.add_argument("--goal", choices=["prediction", "structure"], help="structure keeps few false terms")
     fit.add_argument("--loss", choices=["auto", "exact", "pseudo"], help="which likelihood to maximise")
     fit.add_argument("--max-order", type=int, metavar="N", help="the most columns in one term")
+    fit.add_argument("--degree", type=int, metavar="N", help="of the polynomials in each ordered column")
     survey = fit.add_argument_group("for a survey")
     survey.add_argument("--weights", metavar="COLUMN", help="the column of sampling weights")
     survey.add_argument("--strata", metavar="COLUMN", help="the column that names each row's stratum")

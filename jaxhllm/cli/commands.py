@@ -39,7 +39,9 @@ def fit(options: Namespace) -> None:
         pyplot().switch_backend("agg")
     name = options.learner or "hierarchical"
     learner = hllm.fit if name == "hierarchical" else getattr(hllm.graphs, name)
-    chosen = _given_options(options, "lam", "goal", "loss", "max_order", "missing", "seed", *_DESIGN)
+    chosen = _given_options(
+        options, "lam", "goal", "loss", "max_order", "degree", "missing", "seed", *_DESIGN
+    )
     if learner is not hllm.fit:
         taken = inspect.signature(learner).parameters
         if others := [option for option in chosen if option not in (*taken, "seed")]:

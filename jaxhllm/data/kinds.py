@@ -1,4 +1,4 @@
-"""Each column's kind and levels, or why it is left out. docs/data.md states the rules."""
+"""Each column's kind and levels, or why it is left out. docs/columns.md states the rules."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -78,12 +78,14 @@ class Tally:
     def is_categorical(self) -> bool:
         return isinstance(self.dtype, pd.CategoricalDtype)
 
-    @property
+    @cached_property
     def is_whole(self) -> bool:
         """Whether the labels are whole numbers."""
         if self.is_categorical or self.scale is None or self.scale.is_time:
             return False
-        return bool(np.isfinite(self.numbers).all() and not (self.numbers % 1).any())
+        return self.scale.dtype == "int64" or bool(
+            (np.isfinite(self.numbers) & (self.numbers == self.numbers.round())).all()
+        )
 
     @property
     def hardly_repeats(self) -> bool:

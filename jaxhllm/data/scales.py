@@ -216,8 +216,9 @@ def _counted(times: Any, unit: str) -> Numbers:
 
 def _decimals(values: Float[np.ndarray, " values"]) -> int | None:
     wide = values[np.isfinite(values)].astype(float)
+    largest = np.abs(wide).max(initial=0)
     for decimals in range(_MOST_DECIMALS + 1):
-        if np.abs(wide).max(initial=0) * 10**decimals > 2**52:
+        if largest > 2**52 / 10**decimals:
             break
         if all((part.round(decimals).astype(values.dtype) == part).all() for part in (wide[:50], wide)):
             return decimals

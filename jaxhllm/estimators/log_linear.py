@@ -28,7 +28,8 @@ class _LogLinear(Estimator):
     lam: float | None = None
     goal: str = "prediction"
     loss: str = "auto"
-    parameterization: str = "full"
+    parameterization: str = "auto"
+    degree: Any = None
     penalty: str = "hierarchical"
     max_order: int | None = None
     ridge: float = 0.0
@@ -94,8 +95,8 @@ class LogLinearModel(DensityMixin, _LogLinear):
     """A density estimator for any table. After `fit`, `model_` is the fitted `Model`.
 
     Args:
-        lam, goal, loss, parameterization, penalty, max_order, ridge, tally, effort, missing, seed: As in
-            `hllm.fit`.
+        lam, goal, loss, parameterization, degree, penalty, max_order, ridge, tally, effort, missing, seed: As
+            in `hllm.fit`.
         ordinal, nominal, numeric, ignore: Columns whose kinds are not left to their types, as in `hllm.fit`.
         unknown: What to do with a level that the training rows lack, as a test fold may have. With "rare"
             the cell is summed out, and costs the log-probability of half an observation. With "error" it is
