@@ -130,13 +130,14 @@ class Problem(eqx.Module):
         """The fields for rows whose missing cells are drawn several times, once and for all, as by `fit`.
 
         They come from a fit of the candidates: to this problem's own rows if `fitted`, and otherwise to these by
-        Gibbs EM. Its lam is the noise of the gradient, or less where the rows outnumber the params.
+        Gibbs EM, with rounds to spare for higher terms. Its lam is the noise of the gradient,
+        or less where the rows outnumber the params.
         """
         imputer = Imputer.of(replace(self.design, data=replace(self.design.data, rows=rows)))
         kernel, params = FieldKernel.of(self.design.loss, self.layout, no_padding), None
         imputer, (rows,) = imputer.first_draws([rows])
         with jax.ensure_compile_time_eval():
-            for _ in range(_NEW_ROWS_ROUNDS if fitted else imputer.rounds):
+            for _ in range(_NEW_ROWS_ROUNDS if fitted else 2 * imputer.rounds):
                 problem = self if fitted else self.with_rows(rows)
                 count = max(float(np.sum(problem.rows.counts)), len(self.row_places))
                 lam = (min(self.layout.size / count, 1) / count) ** 0.5
