@@ -169,7 +169,7 @@ def _scale(ax: Axes, axis: Axis, column: _Column) -> None:
             # Near zero the axis stays linear, so that it has a place for a spike of zeros.
             linear = 10 ** np.floor(np.log10(places[places > 0][0]))
             (ax.set_xscale if is_across else ax.set_yscale)("symlog", linthresh=linear, linscale=0.3)
-            multiples = (1, 2, 5) if places[-1] < 300 * linear else (1,)
+            multiples = (1, 2, 5) if places[-1] < 150 * max(places[0], linear) else (1,)
             ticks = np.outer(linear * 10.0 ** np.arange(np.log10(places[-1] / linear) + 1), multiples).ravel()
             axis.set_major_locator(ticker.FixedLocator([0, *ticks]))
             axis.set_major_formatter("{x:,.10g}")
