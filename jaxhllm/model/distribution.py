@@ -137,14 +137,14 @@ class Distribution(eqx.Module):
             method, seed, sweeps: How to approximate, as the class describes.
 
         Returns:
-            A level for each column. For a numeric one it is the mean of the mode's bin.
+            A level for each column. A numeric one gets the mean of the bin where the density is highest.
 
         >>> import jaxhllm as hllm
         >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
         >>> model.most_probable().tolist()
         ['Democrat', 'Clinton']
         """
-        return queries.most_probable(self._given(given, method, seed, sweeps))
+        return queries.most_probable(self._given(given, method, seed, sweeps, density=True))
 
     def impute(
         self,
@@ -314,5 +314,7 @@ class Distribution(eqx.Module):
             margins = Margins([known[name] for name in self.nodes.names], held)
         return engine_for(self._graph(), len(self.variables), method, seed, sweeps, margins, likelihoods)
 
-    def _given(self, given: Given, method: Method, seed: int | None, sweeps: int) -> Evidence:
-        return Evidence.of(partial(self._engine, method, seed, sweeps), self.nodes, given)
+    def _given(
+        self, given: Given, method: Method, seed: int | None, sweeps: int, *, density: bool = False
+    ) -> Evidence:
+        return Evidence.of(partial(self._engine, method, seed, sweeps), self.nodes, given, density=density)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxhllm._util.arrays import pad
+from jaxhllm.data.bins import Bins
 from jaxhllm.data.variables import MISSING, Variables, listed, plain
 from jaxhllm.inference.engine import Engine, Likelihoods
 from jaxhllm.inference.exact import Codes, impossible
@@ -31,8 +33,8 @@ class Evidence:
     """By variable, what was given where that says more than its code: a number, a rare label or an interval."""
 
     @classmethod
-    def of(cls, engines: Engines, variables: Variables, given: Given) -> Self:
-        """Impossible evidence is refused."""
+    def of(cls, engines: Engines, variables: Variables, given: Given, *, density: bool = False) -> Self:
+        """Impossible evidence is refused. With `density` the engine weighs a bin per unit of its width."""
         if given is not None and not isinstance(given, Mapping | pd.Series):
             raise ValueError(f"given={given!r} has no levels. Pass a dict such as {{'smoker': 'yes'}}.")
         given = {} if given is None else dict(given.items())
@@ -61,9 +63,14 @@ class Evidence:
                     rare and variables.levels[variable][code] == rare.level != label
                 ):
                     values[variable] = label
+        for name, bins in variables.bins.items() if density else ():
+            if codes[0, variable := variables.position(name)] == MISSING:
+                likelihoods[variable] = likelihoods.get(variable, 1.0) * _per_unit(
+                    bins, variables.sizes[variable]
+                )
         engine = engines(likelihoods)
         if impossible(engine.graph, codes)[0]:
-            if (codes == MISSING).all() and not likelihoods:
+            if (codes == MISSING).all() and not values:
                 raise ValueError("The model's impossible cells rule out every state. Declare fewer of them.")
             stated = ", ".join(f"{name!r} = {plain(label)!r}" for name, label in given.items())
             raise ValueError(
@@ -131,6 +138,14 @@ def _shares_inside(
             "Widen the interval, or give a single value."
         )
     return shares
+
+
+def _per_unit(bins: Bins, levels: int) -> Float[np.ndarray, " levels"]:
+    """One over the spacing of the bins. A level for gaps counts as the narrowest."""
+    spacings = np.gradient(bins.means) if len(bins) > 1 else np.zeros(1)
+    # The bin of an infinite value repeats its neighbour's mean, and has no density.
+    heights = np.where(spacings > 0, 1 / spacings.clip(1e-300), 0) * np.isfinite(bins.least)
+    return pad(heights / heights.max(), levels, 1.0).clip(1e-12) if heights.any() else np.ones(levels)
 
 
 def _as_stored(variables: Variables, name: Hashable, value: Any) -> Any:

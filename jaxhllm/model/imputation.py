@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxhllm.data.frames import TableLike, as_frame
+from jaxhllm.data.scales import Scale
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.inference.approximate import Answer, Mixing
 from jaxhllm.inference.engine import Engine
@@ -34,6 +35,7 @@ def impute(engine: Engine, variables: Variables, rows: TableLike, *, draw: bool)
                 if name in means
                 else columns.labels(variable, answer.values[gaps, variable], random)
             )
+            values = _in_form_of(column, values, columns.bins[name].scale) if name in columns.bins else values
             complete[spelled] = _with_observed(column, gaps, pd.Series(values, dtype=values.dtype)).array
         else:
             complete[spelled] = _in_dtype_of(
@@ -61,6 +63,12 @@ def _best_guesses(engine: Engine, variables: Variables, codes: Codes) -> tuple[A
     modes = engine.modes(np.where(impossible(engine.graph, guessed)[:, None], codes, guessed))
     checks = [answer.mixing for answer in (expected, modes) if answer.mixing]
     return Answer(modes.values, None, Mixing.worst(checks) if checks else None), means
+
+
+def _in_form_of(original: pd.Series, values: Any, scale: Scale) -> Any:
+    """Rows may hold plain numbers or moments where the fitted ones held text or objects."""
+    is_plain = original.dtype.kind in ("mM" if scale.is_time else "f") and original.count()
+    return scale.comparable(scale.numbers(values)).array if is_plain and scale.form != "plain" else values
 
 
 def _with_observed(original: pd.Series, gaps: Bool[np.ndarray, " rows"], values: pd.Series) -> pd.Series:

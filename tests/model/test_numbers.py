@@ -153,3 +153,15 @@ def test_terms_are_drawn_over_their_own_units(model):
     np.testing.assert_allclose([surface.get_xlim(), surface.get_ylim()], [ages[[0, -1]], pays[[0, -1]]])
     for term in ("day", ("pay", "day")):
         hllm.plots.term(model, term, ax=Figure().subplots()).figure.savefig(io.BytesIO())
+
+
+def test_the_mode_is_that_of_the_density():
+    values = np.random.default_rng(0).lognormal(0, 0.5, 20_000)
+    mode = hllm.fit_terms(pd.DataFrame({"x": values}), []).most_probable()["x"]
+    assert mode == pytest.approx(np.exp(-0.25), abs=0.15)
+
+
+def test_dates_are_imputed_in_the_form_of_the_rows(table):
+    model = hllm.fit_terms(table[["day"]].assign(day=table["day"].dt.date), [])
+    rows = table[["day"]][:3].shift()
+    assert model.impute(rows)["day"].dtype == rows["day"].dtype
