@@ -18,8 +18,8 @@ from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.population import Margins, Population, hold, powers
 from jaxhllm.inference.single_site import Conditional, PerLevel, SingleSiteChains, States, Update, masses_of
 
-# A few rows share the first number of chains, and each of many rows gets the second.
-_CHAINS, _FEWEST_CHAINS = 1024, 6
+# The chains of one row, and the fewest for each of many. Up to `_SHARED` rows get the full number.
+_CHAINS, _FEWEST_CHAINS, _SHARED = 1024, 6, 2
 # The same for the long chains of annealed importance sampling.
 _WEIGHTED_CHAINS, _FEWEST_WEIGHTED = 128, 16
 # At most this many cells are redrawn together, so that a batch stays in the processor's cache.
@@ -83,7 +83,7 @@ class BasisEstimator:
 
     def means(self, codes: Codes, values: Sequence[Float[np.ndarray, " levels"]]) -> Answer:
         means, checks = np.zeros(codes.shape), []
-        for rows, each in self._batches(codes, _CHAINS // 4):
+        for rows, each in self._batches(codes, _CHAINS):
             means[rows], mixing = self._means(
                 self._start(codes[rows], np.full(len(rows), each)), values, each
             )
@@ -256,7 +256,7 @@ class BasisEstimator:
         self, codes: Codes, chains: int, fewest: int = _FEWEST_CHAINS
     ) -> Iterator[tuple[Int[np.ndarray, " rows"], int]]:
         """Some rows at a time, and the number of chains for each row."""
-        each = max(chains // len(codes), fewest)
+        each = int(np.clip(_SHARED * chains // len(codes), fewest, chains))
         batches = np.cumsum(each * self._cost(codes)) // _BATCH_CELLS
         for rows in np.split(np.arange(len(codes)), 1 + np.flatnonzero(np.diff(batches))):
             yield rows, each

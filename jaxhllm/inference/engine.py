@@ -14,9 +14,10 @@ from jaxhllm.data.variables import MISSING
 from jaxhllm.inference import exact
 from jaxhllm.inference.approximate import Answer, Estimator, TableEstimator
 from jaxhllm.inference.basis_estimates import BasisEstimator
+from jaxhllm.inference.elimination import log_sum
 from jaxhllm.inference.exact import Codes, TooWide
 from jaxhllm.inference.graph import FactorGraph
-from jaxhllm.inference.planning import ANY_TOTAL, MAX_CELLS, Budget
+from jaxhllm.inference.planning import ANY_TOTAL, MAX_CELLS, Budget, plan
 from jaxhllm.inference.population import Margins
 
 Method = Literal["auto", "exact", "approximate"]
@@ -25,6 +26,9 @@ Method = Literal["auto", "exact", "approximate"]
 SWEEPS, _FEWEST_SWEEPS = 200, 10
 # Terms in a basis are sampled in about a second, so elimination gets no more time than that, and little memory.
 _BASIS_BUDGET = Budget(2**23, 2**25)
+# A pseudo-likelihood fit can have modes where there were no rows. Elimination would find them, so it gets only a few
+# unknown cells, unless the model's distribution functions are known to be within this of the training rows'.
+_FEW_CELLS_BUDGET, _LARGEST_GAP = Budget(2**16, 2**25), 0.1
 
 Likelihoods = Mapping[int, Float[np.ndarray, " levels"]] | None
 
@@ -73,7 +77,7 @@ class Engine:
             cells = prod(self.graph.sizes[variable] for variable in keep)
             values, unanswered = np.zeros((len(codes), cells)), np.ones(len(codes), bool)
         else:
-            values, unanswered = exact.marginals(self.graph, codes, keep, self._budget)
+            values, unanswered = exact.marginals(self.graph, codes, keep, self._budget_for(codes))
         return self._finish(
             values, unanswered, places, lambda: self._estimator.marginals(codes[unanswered], keep)
         )
@@ -84,7 +88,7 @@ class Engine:
         if self._method == "approximate":
             means, unanswered = np.zeros(codes.shape), (codes == MISSING).any(axis=1)
         else:
-            means, unanswered = exact.means(self.graph, codes, values, self._budget)
+            means, unanswered = exact.means(self.graph, codes, values, self._budget_for(codes))
         return self._finish(
             means, unanswered, places, lambda: self._estimator.means(codes[unanswered], values)
         )
@@ -119,6 +123,27 @@ class Engine:
             lambda: self._estimator.draws(codes[unanswered], repeats[unanswered]),
         )
 
+    def _budget_for(self, codes: Codes) -> Budget:
+        doubtful = self.graph.basis_terms and self._margins and self._margins.held
+        if (
+            doubtful
+            and np.count_nonzero(codes == MISSING, axis=1).max(initial=0) > 2
+            and not self._keeps_margins
+        ):
+            return _FEW_CELLS_BUDGET
+        return self._budget
+
+    @cached_property
+    def _keeps_margins(self) -> bool:
+        """Whether the model is narrow, and its own margins are close to the training rows'."""
+        if self._margins is None or (whole := plan(self._prior, limit=self._budget.each)) is None:
+            return False
+        beliefs = exact.log_beliefs(self._prior, whole, np.full((1, len(self.graph.sizes)), MISSING))
+        return all(
+            np.abs(np.cumsum(np.exp(logs - log_sum(logs))[:, 0] - shares)).max() <= _LARGEST_GAP
+            for logs, shares in zip(beliefs, self._margins.shares, strict=True)
+        )
+
     @cached_property
     def _estimator(self) -> Estimator:
         if self.graph.basis_terms:
@@ -130,7 +155,7 @@ class Engine:
     ) -> tuple[Int[np.ndarray, "draws variables"], TooWide]:
         if self._method == "approximate":
             return np.repeat(codes, repeats, axis=0), (codes == MISSING).any(axis=1)
-        return exact.completions(self.graph, codes, repeats, rng, self._budget)
+        return exact.completions(self.graph, codes, repeats, rng, self._budget_for(codes))
 
     def _finish(
         self,

@@ -1,5 +1,6 @@
 """A model whose terms are weights in a basis answers as the same model in full tables does."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import jax
@@ -14,7 +15,7 @@ from jaxhllm.factors.tensors import pack_bases, pack_tables
 from jaxhllm.losses import kernels
 from jaxhllm.model.report import Report
 
-REPORT = Report(objective=0.0, converged=True, loss="pseudo", observations=100)
+REPORT = Report(objective=0.0, converged=True, loss="exact", observations=100)
 SIZES, WIDTHS = (6, 2, 9, 3, 5), (2, 1, 4, 2, 3)
 
 
@@ -113,7 +114,9 @@ def test_draws_spread_out_along_nearly_equal_measurements():
     variables = Variables(
         names, (tuple(range(32)),) * 6, frequencies=dict.fromkeys(names, np.full(32, 1 / 32))
     )
-    model = hllm.Model(variables, [*mains, *pack_bases(pairs, [scores[:, None]] * 6)], REPORT)
+    model = hllm.Model(
+        variables, [*mains, *pack_bases(pairs, [scores[:, None]] * 6)], replace(REPORT, loss="pseudo")
+    )
     drawn = model.sample(1000, seed=0)
     assert drawn.attrs["approximate"]
     np.testing.assert_allclose(
@@ -122,3 +125,15 @@ def test_draws_spread_out_along_nearly_equal_measurements():
     np.testing.assert_allclose(np.corrcoef(scores[drawn].T)[np.triu_indices(6, 1)], 0.99, atol=0.004)
     given = scores[model.sample(1000, seed=0, given={"a": 24})["b"]]
     assert (given.mean(), given.std()) == pytest.approx((0.99 * scores[24], 0.141), abs=0.03)
+
+
+def test_draws_of_a_pseudo_likelihood_fit_avoid_a_mode_without_rows():
+    """One term is zero but for a deep well in a corner, which a pseudo-likelihood of other rows cannot see."""
+    names, last = tuple("abcd"), np.eye(32)[:, -1:]
+    variables = Variables(
+        names, (tuple(range(32)),) * 4, frequencies=dict.fromkeys(names, np.full(32, 1 / 32))
+    )
+    factors = pack_bases([((0, 1, 2, 3), np.full((1, 1, 1, 1), 30.0))], [last] * 4)
+    model = hllm.Model(variables, factors, replace(REPORT, loss="pseudo"))
+    assert model.marginal("a", method="exact")[31] > 0.99
+    assert (model.sample(500, seed=0)["a"] == 31).mean() < 0.08

@@ -13,7 +13,7 @@ from jaxhllm.data.table import read_table
 from jaxhllm.factors.tensors import pack_bases, pack_tables
 from jaxhllm.model.report import Report
 
-REPORT = Report(objective=0.0, converged=True, loss="pseudo", observations=100)
+REPORT = Report(objective=0.0, converged=True, loss="exact", observations=100)
 START = pd.Timestamp("2020-01-01")
 
 
