@@ -180,17 +180,18 @@ class _Merger:
         witnesses = np.flatnonzero(np.isfinite(self.paths[a] + shared) & (shared > self.rounding))
         for witness in witnesses[self.measured[a, witnesses].argsort(kind="stable")].tolist():
             if witness not in (a, b):
-                depth, far = min(shared[witness], self.paths[a, witness]), witness
-                while (near := int(self.predecessors[a, far])) != a and self.to_nodes[a, near] >= depth:
-                    far = near
-                offset, length = depth - self.to_nodes[a, near], self.graph.neighbours[near][far]
-                distances = np.minimum(
-                    self.to_nodes[:, near] + offset, self.to_nodes[:, far] + length - offset
-                )
-                key = near, far, round(offset / self.errors[a, b])
-                points.setdefault(key, _Point(near, far, float(offset), float(depth), distances))
+                point = self._on_path(a, witness, float(min(shared[witness], self.paths[a, witness])))
+                points.setdefault((point.near, point.far, round(point.offset / self.errors[a, b])), point)
         found = list(points.values())
         return [*found[:_MOST_POINTS], *sorted(found[_MOST_POINTS:], key=lambda point: -point.depth)[:1]]
+
+    def _on_path(self, a: int, far: int, depth: float) -> _Point:
+        """The point at this distance from `a`, on its shortest path to the node `far`."""
+        while (near := int(self.predecessors[a, far])) != a and self.to_nodes[a, near] >= depth:
+            far = near
+        offset, length = float(depth - self.to_nodes[a, near]), self.graph.neighbours[near][far]
+        distances = np.minimum(self.to_nodes[:, near] + offset, self.to_nodes[:, far] + length - offset)
+        return _Point(near, far, offset, depth, distances)
 
     def _node_at(self, point: _Point) -> int:
         if point.near == point.far:
@@ -235,11 +236,11 @@ class _Merger:
             numbers[a, b] = numbers[b, a] = number
         design = np.zeros((chosen.sum(), len(edges)))
         sources, nodes = np.nonzero(chosen)
-        rows = np.arange(len(sources))
-        while len(rows):
-            previous = self.predecessors[sources[rows], nodes]
-            design[rows, numbers[previous, nodes]] = 1
-            rows, nodes = rows[previous != sources[rows]], previous[previous != sources[rows]]
+        # All paths are walked back together, a link at a time.
+        while (walking := nodes != sources).any():
+            previous = self.predecessors[sources[walking], nodes[walking]]
+            design[walking, numbers[previous, nodes[walking]]] = 1
+            nodes[walking] = previous
         return design
 
     def _prune(self) -> None:

@@ -32,25 +32,34 @@ def neighbour_joining(matrix: Square) -> list[Edge]:
     """
     matrix, nodes, edges = matrix.copy(), list(range(len(matrix))), []
     for new, size in enumerate(range(len(matrix), 2, -1), len(matrix)):
-        active = matrix[:size, :size]
-        means = active.sum(axis=1) / (size - 2)
-        costs = active - means
-        np.fill_diagonal(costs, np.inf)
-        least = costs.min(axis=1) - means
-        # Ties go to the lowest index, whatever the rounding.
-        rounding = 1e-11 * np.abs(means).max()
-        first = int(np.argmax(least <= least.min() + rounding))
-        a, b = sorted((first, int(np.argmax(costs[first] <= costs[first].min() + rounding))))
-        distance = max(float(active[a, b]), 0.0)
-        length = min(max(float(distance + means[a] - means[b]) / 2, 0.0), distance)
-        edges += [(nodes[a], new, length), (nodes[b], new, distance - length)]
-        # The new node takes the row of `a`, and the last row moves into that of `b`.
-        active[a] = active[:, a] = (active[a] + active[b] - active[a, b]) / 2
-        active[b], active[:, b] = active[-1].copy(), active[-1].copy()
-        active[a, a] = active[b, b] = 0
+        a, b, length_a, length_b = _closest_neighbours(matrix[:size, :size])
+        edges += [(nodes[a], new, length_a), (nodes[b], new, length_b)]
+        _join_rows(matrix[:size, :size], a, b)
         nodes[a], nodes[b] = new, nodes[-1]
         nodes.pop()
     return [*edges, (nodes[0], nodes[1], max(float(matrix[0, 1]), 0.0))] if len(nodes) == 2 else edges
+
+
+def _closest_neighbours(matrix: Square) -> tuple[int, int, float, float]:
+    """The two nodes to join, and their distances to their new parent."""
+    means = matrix.sum(axis=1) / (len(matrix) - 2)
+    costs = matrix - means
+    np.fill_diagonal(costs, np.inf)
+    least = costs.min(axis=1) - means
+    # Ties go to the lowest index, whatever the rounding.
+    rounding = 1e-11 * np.abs(means).max()
+    first = int(np.argmax(least <= least.min() + rounding))
+    a, b = sorted((first, int(np.argmax(costs[first] <= costs[first].min() + rounding))))
+    distance = max(float(matrix[a, b]), 0.0)
+    length = min(max(float(distance + means[a] - means[b]) / 2, 0.0), distance)
+    return a, b, length, distance - length
+
+
+def _join_rows(matrix: Square, a: int, b: int) -> None:
+    """The parent of two nodes takes the row of `a`, and the last row moves into that of `b`."""
+    matrix[a] = matrix[:, a] = (matrix[a] + matrix[b] - matrix[a, b]) / 2
+    matrix[b], matrix[:, b] = matrix[-1].copy(), matrix[-1].copy()
+    matrix[a, a] = matrix[b, b] = 0
 
 
 def recursive_grouping(matrix: Square, observations: float | None, loadings: Vector) -> list[Edge]:
@@ -168,16 +177,19 @@ def _families(pairs: _SiblingTests, strengths: Vector) -> list[Int[np.ndarray, "
     families: list[list[int]] = []
     misfits, weights = np.zeros((2, count, count))
     for node in np.argsort(-(strengths / strengths.max()).round(9), kind="stable").tolist():
-        totals = weights[: len(families), node]
-        means = np.append(
-            np.divide(misfits[: len(totals), node], totals, where=totals > 0, out=totals + np.inf), limit
-        )
-        if (best := int(means.argmin())) == len(families):
+        best = _best_family(misfits[: len(families), node], weights[: len(families), node], limit)
+        if best == len(families):
             families.append([])
         families[best].append(node)
         misfits[best] += strengths[node] * pairs.tested[node] * pairs.misfit[node]
         weights[best] += strengths[node] * pairs.tested[node]
     return [np.array(family) for family in sorted(map(sorted, families))]
+
+
+def _best_family(misfits: Vector, weights: Vector, limit: float) -> int:
+    """The family with the least mean misfit, or one past the last if all are above the limit."""
+    means = np.divide(misfits, weights, where=weights > 0, out=weights + np.inf)
+    return int(np.append(means, limit).argmin())
 
 
 def _loadings_on_parent(
