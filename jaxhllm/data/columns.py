@@ -40,8 +40,10 @@ class Readings(NamedTuple):
 
     columns: list[Column]
     readings: list[Reading]
-    as_codes: dict[Hashable, tuple[Hashable, ...]]
-    """The levels that each column that may be codes would have if it were nominal."""
+    as_codes: dict[int, Reading]
+    """By position among those, what each column that may hold codes would be if it does."""
+    observations: Float[np.ndarray, " rows"]
+    """How many each row stands for."""
     ignored: dict[Hashable, str]
 
     def variables(self, gaps: Sequence[bool]) -> Variables:
@@ -86,7 +88,7 @@ def read_columns(
     if is_array and all(tally.fits_as_codes for tally in tallies.values()):
         keywords = dict.fromkeys(tallies, "nominal") | keywords
 
-    found = Readings([], [], {}, ignored)
+    found = Readings([], [], {}, observations, ignored)
     for place, tally in tallies.items():
         try:
             reading = read_column(tally, keywords.get(place), orders.get(place), few_bins=few_bins)
@@ -99,7 +101,7 @@ def read_columns(
         found.columns.append(columns[place])
         found.readings.append(reading)
         if reading.may_be_codes:
-            found.as_codes[tally.name] = nominal(tally).levels
+            found.as_codes[len(found.columns) - 1] = nominal(tally)
     if faults:
         raise ValueError("\n".join(faults))
     if not found.columns:

@@ -48,6 +48,11 @@ def is_id_name(name: Hashable, *, distinct: bool) -> bool:
     return bool(_ID.fullmatch(words) or (distinct and _MAYBE_ID.fullmatch(words)))
 
 
+def is_code_name(name: Hashable) -> bool:
+    """Whether this is the name of an ID or of other numbered labels."""
+    return is_id_name(name, distinct=False) or re.search(r"(code|zip|fips?)$", words_of(name)) is not None
+
+
 def is_measure_name(name: Hashable) -> bool:
     """Whether this is the name of a time or of another usual measurement."""
     # R calls unnamed row numbers X, and people call an axis x.

@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxhllm.data.bins import Bins
+from jaxhllm.data.codes import may_be_codes
 from jaxhllm.data.cuts import FEWEST_IN_BIN, bin_starts, number_of_bins
 from jaxhllm.data.identifiers import are_serial_numbers, is_id_name, is_row_names
 from jaxhllm.data.label_order import plain_order
@@ -20,6 +21,7 @@ from jaxhllm.data.variables import (
     MANY_LEVELS,
     MAX_LEVELS,
     MAX_NOMINAL_NUMBERS,
+    MOST_UNDECLARED_LEVELS,
     Kind,
     RareLabels,
     listed,
@@ -29,13 +31,12 @@ from jaxhllm.data.variables import (
 
 # Among many levels, one is rare with fewer observations than this, or a smaller share.
 _RARE_COUNT, _RARE_SHARE = 5, 0.002
-_MOST_COMMON_LEVELS = 250
 # A column is left out if its common levels would hold less than this share.
 _LEAST_COMMON_SHARE = 0.2
 # Numbers with no more words among them than this, such as "unknown", are still a measurement.
 _MOST_WORDS = 5
-# Many distinct whole numbers may be codes only with this many observations for each.
-_FEWEST_FOR_EACH_CODE = 10
+# A few whole numbers get a bin each if they have this many observations on average.
+_FEWEST_FOR_EACH_POINT = 20
 
 
 class Reading(NamedTuple):
@@ -121,9 +122,9 @@ def read_column(
         return _ordinal(tally, None)
     many = len(tally.labels) > MAX_NOMINAL_NUMBERS or tally.hardly_repeats
     if many and not tally.is_categorical and tally.scale is not None:
-        each = FEWEST_IN_BIN if len(tally.labels) <= MANY_LEVELS else _FEWEST_FOR_EACH_CODE
-        codes = len(tally.labels) <= min(MAX_LEVELS, tally.total / each) and tally.is_whole
-        return _numeric(tally, few_bins)._replace(may_be_codes=codes)
+        return _numeric(tally, few_bins)._replace(
+            may_be_codes=tally.is_whole and may_be_codes(tally.name, tally.numbers, tally.observations)
+        )
     many = (
         len(tally.dtype.categories) > MAX_LEVELS if tally.is_categorical else len(tally.labels) > MANY_LEVELS
     )
@@ -220,7 +221,9 @@ def _numeric(tally: Tally, few_bins: bool) -> Reading:
     numbers, places = np.unique(tally.numbers, return_inverse=True)
     weights, observations = (np.bincount(places, amounts) for amounts in (tally.weights, tally.observations))
     count = number_of_bins(tally.total, few=few_bins)
-    most_points = MANY_LEVELS if tally.is_whole and not few_bins else count
+    most_points = max(
+        count, min(MANY_LEVELS, tally.total / _FEWEST_FOR_EACH_POINT) * (tally.is_whole and not few_bins)
+    )
     if len(numbers) <= min(most_points, max(tally.total / FEWEST_IN_BIN, 2)):
         starts = np.arange(len(numbers))
     else:
@@ -252,7 +255,7 @@ def _merged(tally: Tally) -> Reading | str:
     if reason := _numbers_in_text(tally):
         return reason
     common = tally.observations >= max(_RARE_COUNT, _RARE_SHARE * tally.total)
-    common[np.argsort(-tally.observations, kind="stable")[_MOST_COMMON_LEVELS:]] = False
+    common[np.argsort(-tally.observations, kind="stable")[MOST_UNDECLARED_LEVELS:]] = False
     if tally.observations[common].sum() < _LEAST_COMMON_SHARE * tally.total:
         if np.mean([len(str(label).split()) for label in tally.labels[:100]]) >= 4:
             return "free text"

@@ -20,6 +20,12 @@ def smoothed_frequencies(counts: Float[np.ndarray, " levels"]) -> Float[np.ndarr
     return counts / counts.sum()
 
 
+def find_spikes(shares: Float[np.ndarray, " levels"]) -> Bool[np.ndarray, " levels"]:
+    """The levels of an ordered column that tower over their neighbours."""
+    padded = np.pad(shares, 1)
+    return shares >= np.maximum(_SPIKE_SHARE, _SPIKE_RATIO * np.maximum(padded[:-2], padded[2:]))
+
+
 class Order(NamedTuple):
     """Where the levels of an ordered column lie on a line."""
 
@@ -36,9 +42,7 @@ class Order(NamedTuple):
         shares = frequencies * ~apart / frequencies[~apart].sum()
         middles = np.where(apart, 0.5, np.cumsum(shares) - shares / 2)
         is_point = variables.bins[variables.names[column]].is_point
-        padded = np.pad(shares, 1)
-        spikes = shares >= np.maximum(_SPIKE_SHARE, _SPIKE_RATIO * np.maximum(padded[:-2], padded[2:]))
-        apart[: len(is_point)] = spikes[: len(is_point)] & is_point
+        apart[: len(is_point)] = find_spikes(shares)[: len(is_point)] & is_point
         return cls(np.array([NormalDist().inv_cdf(middle) for middle in middles]), apart)
 
     def polynomials(

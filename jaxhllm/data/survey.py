@@ -12,17 +12,9 @@ from jaxtyping import Float, Int
 from jaxhllm.data.counts import amounts, are_whole, row_values, split_counts
 from jaxhllm.data.declarations import NO_DECLARATIONS, Declarations, KindKeywords
 from jaxhllm.data.distinct import distinct_rows
-from jaxhllm.data.frames import has_no_names
+from jaxhllm.data.frames import as_frame, has_no_names
 from jaxhllm.data.observations import Observations, renumbered
-from jaxhllm.data.table import (
-    CountsLike,
-    Dataset,
-    MissingPolicy,
-    TableLike,
-    as_frame,
-    read_table,
-    with_frequencies,
-)
+from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table, with_frequencies
 from jaxhllm.data.variables import Variables, distinct_labels, plain, sorted_labels
 
 # The name of a column, or one value for each row.

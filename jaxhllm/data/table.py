@@ -1,31 +1,20 @@
 """The one place that turns what users pass into checked, encoded rows."""
 
-from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from jaxhllm.data.codes import find_codes
 from jaxhllm.data.columns import COUNTS, Column, read_columns, warn_of_guesses
-from jaxhllm.data.counts import (
-    COUNT_NAMES,
-    CountsLike,
-    is_count_name,
-    is_r_table,
-    likely_counts,
-    named_like_counts,
-    refuse_last_row_of_totals,
-    split_counts,
-    without_totals,
-)
-from jaxhllm.data.cross_tables import labelled_counts
+from jaxhllm.data.counted_rows import read_rows
+from jaxhllm.data.counts import CountsLike
 from jaxhllm.data.declarations import NO_DECLARATIONS, Declarations
-from jaxhllm.data.frames import TableLike, as_frame, has_no_names
+from jaxhllm.data.frames import TableLike, has_no_names
 from jaxhllm.data.matrices import read_matrix
-from jaxhllm.data.observations import Observations
+from jaxhllm.data.observations import Observations, renumbered
 from jaxhllm.data.variables import MISSING, Variables, listed
 
 MissingPolicy = Literal["use", "level", "drop", "refuse"]
@@ -47,10 +36,6 @@ class Dataset:
     """The sampling design, if the rows have unequal weights, strata or clusters."""
     scale: float = 1.0
     """What the weights were divided by, to give them a mean of one."""
-    possible_codes: Mapping[Hashable, tuple[tuple[Hashable, ...], Int[np.ndarray, " rows"]]] = field(
-        default_factory=dict
-    )
-    """For each undeclared numeric column of few whole numbers, the levels and codes that it would have if nominal."""
 
 
 def read_table(
@@ -71,19 +56,7 @@ def read_table(
     """
     if isinstance(table, Dataset):
         return table
-    frame = as_frame(table, variables)
-    declared = declarations.names(list(frame.columns))
-    guessed = _unnamed_counts(frame, declared, variables) if counts is None else None
-    # A column of numbers that is declared a variable is not a column of a cross-table's cells.
-    is_rows = any(frame[name].dtype.kind in "iuf" for name in declared if name != frame.columns[0])
-    frame, amounts = _rows_and_counts(
-        table, frame, counts if guessed is None else guessed, variables, is_rows
-    )
-    if not amounts.any():
-        cause = "has no rows" if len(frame) == 0 else "has only counts of zero"
-        raise ValueError(f"The table {cause}. Pass at least one observation.")
-    if frame.shape[1] == 0:
-        raise ValueError("The table has no columns. Pass at least one.")
+    frame, amounts, guessed, doubtful = read_rows(table, counts, variables, declarations)
     if variables is not None:
         columns = [Column.of(name, column) for name, column in variables.select(frame).items()]
         return _encoded(variables, columns, *_apply_missing_policy(columns, amounts, missing))
@@ -104,37 +77,19 @@ def read_table(
     gaps = [missing == "level" and bool(kept[column.cells == MISSING].any()) for column in found.columns]
     if guessed is not None:
         found.ignored[guessed] = COUNTS
-    variables = found.variables(gaps)
+    dataset = with_frequencies(_encoded(found.variables(gaps), found.columns, kept, incomplete))
+    ranks = {place: _ranks(found.columns[place], kept) for place in found.as_codes}
+    if codes := list(find_codes(dataset.variables, dataset.codes, found.observations, ranks)):
+        for place in codes:
+            found.readings[place] = found.as_codes[place]
+        dataset = with_frequencies(_encoded(found.variables(gaps), found.columns, kept, incomplete))
+    warn_of_guesses(found.ignored, [name for name in doubtful if name in dataset.variables.bins])
     # The one-byte integers of a sparse matrix are our own, and would overflow in users' hands.
-    variables = replace(variables, dtypes={}) if hasattr(table, "tocsc") else variables
-    dataset, possible_codes = _encoded(variables, found.columns, kept, incomplete), {}
-    for column, gap in zip(found.columns, gaps, strict=True):
-        if column.name in found.as_codes:
-            alone = Variables((column.name,), (found.as_codes[column.name] + (None,) * gap,))
-            possible_codes[column.name] = alone.levels[0], _encoded(alone, [column], kept, 0.0).codes[:, 0]
-    doubtful = named_like_counts(frame) if counts is None and guessed is None else []
-    doubtful = [
-        name
-        for name in doubtful
-        if name not in declared and name in variables.bins and str(name).lower() in COUNT_NAMES
-    ]
-    warn_of_guesses(variables.ignored, doubtful)
-    return with_frequencies(replace(dataset, possible_codes=possible_codes))
-
-
-def as_nominal(dataset: Dataset, names: Collection[Hashable]) -> Dataset:
-    """The dataset as `nominal=names` would have read it. The names are among its `possible_codes`."""
-    if not names:
-        return dataset
-    old, codes = dataset.variables, dataset.codes.T.copy()
-    levels, kinds = list(old.levels), list(old.kinds)
-    for name in names:
-        place = old.position(name)
-        kinds[place], (levels[place], codes[place]) = "nominal", dataset.possible_codes[name]
-    bins = {name: bins for name, bins in old.bins.items() if name not in names}
-    variables = replace(old, levels=tuple(levels), kinds=tuple(kinds), bins=bins)
-    left = {name: found for name, found in dataset.possible_codes.items() if name not in names}
-    return with_frequencies(replace(dataset, variables=variables, codes=codes.T, possible_codes=left))
+    return (
+        replace(dataset, variables=replace(dataset.variables, dtypes={}))
+        if hasattr(table, "tocsc")
+        else dataset
+    )
 
 
 def with_frequencies(dataset: Dataset) -> Dataset:
@@ -165,59 +120,6 @@ def require_complete(codes: Int[np.ndarray, "rows variables"], variables: Variab
         )
 
 
-def _unnamed_counts(frame: pd.DataFrame, declared: list[Hashable], known: Variables | None) -> Hashable:
-    """The column of counts where `counts=` names none, or None. Where that is in doubt it raises."""
-    if known is not None:
-        # Held-out rows may come as a table of counts, whose count column is none of the variables.
-        taken = [name for name, reason in known.ignored.items() if reason == COUNTS and name in frame.columns]
-        name = taken[0] if taken else likely_counts(frame)
-        return name if taken or (name not in known.names and name not in known.ignored) else None
-    name = likely_counts(frame.drop(columns=[name for name in declared if is_count_name(name)]))
-    if name is None or is_r_table(frame, name):
-        return name
-    raise ValueError(
-        f"Column {name!r} seems to hold counts. Pass counts={name!r}, or name it in numeric= or nominal= if it "
-        "is a variable."
-    )
-
-
-def _rows_and_counts(
-    table: TableLike, frame: pd.DataFrame, counts: CountsLike, known: Variables | None, is_rows: bool
-) -> tuple[pd.DataFrame, Float[np.ndarray, " rows"]]:
-    """The columns of labels and each row's count, wherever the table keeps its counts. `frame` is the table's."""
-    if np.ndim(counts) == 1:
-        # Only a DataFrame has an index to match.
-        counts = counts if isinstance(table, pd.DataFrame) else np.asanyarray(counts)
-        counts = _column_that_holds(frame, counts)
-    if (
-        isinstance(table, pd.Series)
-        and not is_count_name(frame.columns[0])
-        and (table.index.nlevels == 1 or table.index.has_duplicates)
-    ):
-        raise ValueError(
-            f"The Series {table.name!r} may be a column of labels, or counts of its index. Pass "
-            "series.to_frame() for the first, or series.rename('count') for the second."
-        )
-    only_counts = np.ndim(counts) == 0 and list(frame.columns) == [counts] and None not in frame.index.names
-    if only_counts or isinstance(table, pd.Series):
-        frame, counts = frame.set_axis(["count"], axis=1), None
-    if counts is None and not is_rows and (cells := labelled_counts(frame, known)) is not None:
-        frame, counts = as_frame(cells.index.to_frame(index=False)), cells.to_numpy()
-    frame, weights = split_counts(frame, counts)
-    frame, weights = without_totals(frame, weights)
-    refuse_last_row_of_totals(frame, weights)
-    return frame, weights
-
-
-def _column_that_holds(frame: pd.DataFrame, counts: Any) -> CountsLike:
-    """The name of the column that these counts were taken from, which is then no variable; else the counts."""
-    for name in frame.columns:
-        named = str(name).lower() in COUNT_NAMES or name == getattr(counts, "name", None)
-        if named and np.array_equal(frame[name], counts):
-            return name
-    return counts
-
-
 def _apply_missing_policy(
     columns: list[Column], counts: Float[np.ndarray, " rows"], missing: MissingPolicy
 ) -> tuple[Float[np.ndarray, " rows"], float]:
@@ -233,6 +135,14 @@ def _apply_missing_policy(
             "Use missing='use' or missing='level'."
         )
     return counts * ~incomplete if missing == "drop" else counts, count
+
+
+def _ranks(column: Column, counts: Float[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
+    """Each cell's place among the sorted numbers that have a count, or `MISSING`."""
+    seen = column.totals(counts) > 0
+    ranks = np.full(len(seen) + 1, MISSING, np.int16)
+    ranks[:-1][seen] = renumbered(np.asarray(column.labels[seen], float))
+    return ranks[column.cells]
 
 
 def _encoded(

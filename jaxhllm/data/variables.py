@@ -15,7 +15,7 @@ from jaxhllm.data.spelling import Lookup, folded
 
 MISSING = -1
 
-MAX_LEVELS = 500
+MAX_LEVELS, MOST_UNDECLARED_LEVELS = 500, 250
 # Above this many, rare labels are merged, and whole numbers share bins.
 MANY_LEVELS = 60
 # Without a declaration, more distinct numbers than this are taken for measurements.

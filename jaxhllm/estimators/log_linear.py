@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from jaxhllm._util.checks import check_choice
 from jaxhllm.data.columns import are_codes
 from jaxhllm.data.declarations import Declarations
-from jaxhllm.data.frames import has_no_names
+from jaxhllm.data.frames import as_frame, has_no_names
 from jaxhllm.data.matrices import check_shape, column_names, read_weights
-from jaxhllm.data.table import TableLike, as_frame
+from jaxhllm.data.table import TableLike
 from jaxhllm.data.variables import factorize
 from jaxhllm.estimators.base import ClassifierMixin, DensityMixin, Estimator, Tags, check_is_fitted
 from jaxhllm.hierarchical.learner.fit import fit

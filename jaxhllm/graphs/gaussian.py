@@ -14,9 +14,9 @@ from jaxtyping import Array, Bool, Float
 from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm._util.compiling import jit
 from jaxhllm._util.messages import warn
-from jaxhllm.data.frames import is_frame, series_like
+from jaxhllm.data.frames import as_frame, is_frame, series_like
 from jaxhllm.data.matrices import read_matrix
-from jaxhllm.data.table import TableLike, as_frame
+from jaxhllm.data.table import TableLike
 from jaxhllm.data.variables import listed
 from jaxhllm.graphs.independence import Criterion, MomentTests
 from jaxhllm.graphs.separation import Among, check_separation, inseparable

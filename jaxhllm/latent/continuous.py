@@ -12,16 +12,12 @@ from jaxtyping import Float
 from jaxhllm._util.arrays import chunks
 from jaxhllm._util.checks import check_choice
 from jaxhllm.data.columns import reasons_to_ignore, warn_of_guesses
+from jaxhllm.data.counts import split_counts
 from jaxhllm.data.declarations import Declarations, KindKeywords
+from jaxhllm.data.frames import as_frame
 from jaxhllm.data.matrices import read_matrix
 from jaxhllm.data.observations import Observations
-from jaxhllm.data.table import (
-    CountsLike,
-    MissingPolicy,
-    TableLike,
-    as_frame,
-    split_counts,
-)
+from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MANY_LEVELS, MAX_NOMINAL_NUMBERS, listed, plain
 from jaxhllm.inference.gaussian import GaussianForest
 from jaxhllm.latent.gaussian import GaussianTree, Numbers

@@ -10,8 +10,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxhllm._util.arrays import chunks
+from jaxhllm.data.frames import as_frame
 from jaxhllm.data.matrices import read_matrix
-from jaxhllm.data.table import TableLike, as_frame
+from jaxhllm.data.table import TableLike
 from jaxhllm.data.variables import Variables
 from jaxhllm.inference.gaussian import Conditionals, GaussianForest, PerNode
 from jaxhllm.io.archive import Archive, FilePath, require, write_archive

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxhllm._util.checks import check_choice, check_number
 from jaxhllm.data.csv_file import read_csv
-from jaxhllm.data.table import as_frame
+from jaxhllm.data.frames import as_frame
 from jaxhllm.data.variables import Variables, listed, plain
 from jaxhllm.latent.grouping import Method, check_radius, learn, radii
 from jaxhllm.latent.information import Distances, Square

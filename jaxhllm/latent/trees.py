@@ -6,7 +6,8 @@ import pandas as pd
 
 from jaxhllm._util.checks import check_choice, check_count
 from jaxhllm.data.declarations import KindKeywords
-from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike, as_frame
+from jaxhllm.data.frames import as_frame
+from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import listed
 from jaxhllm.latent.continuous import measured_columns, read_measurements
 from jaxhllm.latent.discrete import read_rows

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxhllm.data.frames import as_frame
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike, read_survey
-from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, as_frame
+from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import Variables
 
 # Up to this many sampling units are dealt out one by one, so that folds are equal in size.

@@ -6,7 +6,7 @@ import pytest
 
 import jaxhllm as hllm
 from jaxhllm.data.declarations import Declarations
-from jaxhllm.data.table import as_nominal, read_table
+from jaxhllm.data.table import read_table
 
 RNG, N = np.random.default_rng(0), 1000
 WORDS = np.array([f"w{n}" for n in range(2000)])
@@ -127,18 +127,23 @@ def test_any_other_order_is_given():
         read(table, ordinal={"v": order[:3]})
 
 
-@pytest.mark.parametrize("values", [40, 90])
+@pytest.mark.parametrize("values", [16, 40, 90])
 @pytest.mark.parametrize("missing", ["use", "level"])
-def test_whole_numbers_can_still_become_codes(values, missing):
-    table = PETS.assign(
-        code=pd.Series(7 * RNG.integers(values, size=N)).mask(RAW["flag"] & RAW.index.isin(range(50)))
-    )
-    dataset, declared = read(table, missing=missing), read(table, missing=missing, nominal="code")
-    assert (dataset.variables.kinds[1], list(dataset.possible_codes)) == ("numeric", ["code"])
-    turned = as_nominal(dataset, ["code"])
-    assert (turned.variables, turned.variables.bins) == (declared.variables, {})
-    np.testing.assert_array_equal(turned.codes, declared.codes)
-    assert not read(table, numeric="code").possible_codes
+def test_whole_numbers_are_codes_if_their_order_says_nothing(values, missing):
+    random = np.random.default_rng(values)
+    place = random.permutation(N) % values
+    table = pd.DataFrame({"wave": np.sin(12 * place / values) + random.normal(size=N), "v": 7 * place})
+    assert read(table, missing=missing).variables.kinds == ("numeric", "numeric")
+    table["v"] = pd.Series(7 * random.permutation(values)[place]).mask(table.index < 50)
+    found, declared = read(table, missing=missing), read(table, missing=missing, nominal="v")
+    assert found.variables == declared.variables
+    np.testing.assert_array_equal(found.codes, declared.codes)
+    assert read(table, numeric="v").variables.kinds[1] == "numeric"
+
+
+def test_a_spike_at_zero_makes_no_codes():
+    visits = RNG.geometric(0.15, N) * (PETS["pet"] == "cat")
+    assert read(PETS.assign(visits=visits)).variables.kinds[1] == "numeric"
 
 
 def test_an_array_of_codes_is_nominal_and_any_other_is_read_like_a_frame():
