@@ -71,7 +71,7 @@ def components(
     terms, matrices = unpack_bases(factors, sizes)
     means = [share @ matrix for share, matrix in zip(shares, matrices, strict=True)]
     matrices = [matrix - mean for matrix, mean in zip(matrices, means, strict=True)]
-    for term, weights in _gathered(terms, means).items():
+    for term, weights in _gathered(((term, np.asarray(weights)) for term, weights in terms), means).items():
         own = [matrices[variable][:, :width] for variable, width in zip(term, weights.shape, strict=True)]
         part = Component(weights, own)
         found[term] = Component(found[term].weights + part.table()) if term in found else part
@@ -105,7 +105,7 @@ def _mean(weights: np.ndarray, axis: int, means: Float[np.ndarray, " width"]) ->
 def _padded_sum(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     if left.shape == right.shape:
         return left + right
-    total = np.zeros(np.maximum(left.shape, right.shape))
+    total = np.zeros(tuple(map(max, left.shape, right.shape, strict=True)))
     for part in (left, right):
         total[tuple(map(slice, part.shape))] += part
     return total

@@ -125,7 +125,7 @@ class BasisFactors(eqx.Module):
         return TableFactors(self.variables, tables)
 
     def table(self, index: int, sizes: Sequence[int]) -> Float[AnyArray, " *levels"]:
-        matrices = map(self.matrix, self.variables[index], sizes, strict=True)
+        matrices = map(self.matrix, self.variables[index].tolist(), sizes, strict=True)
         return expand(self.own_weights(index), list(matrices))
 
     def matrix(self, variable: int, size: int) -> Float[AnyArray, "levels width"]:

@@ -46,7 +46,7 @@ class Conditional:
         return cls(
             variable,
             graph,
-            graph.values[cells[~joint]].sum(axis=0)[:, None],
+            np.asarray(graph.values)[cells[~joint]].sum(axis=0)[:, None],
             cells[joint, :, None],
             [(np.where(steps[:, 0] > 0, others, 0), steps) for others, steps in axes if steps.any()],
             graph.basis_terms.slice((variable,)) if basis.size else None,
@@ -104,11 +104,11 @@ class SingleSiteChains:
     def sweep(self) -> Iterator[Update]:
         """Each free variable in turn. The caller decides on its masses, and passes them to `redraw`."""
         for conditional, chains in self._turns:
-            arrays = (
-                array if isinstance(chains, slice) else array.take(chains, axis=1)
-                for array in (self.states, self._features)
-            )
-            yield Update(conditional.variable, chains, conditional.energies(*arrays))
+            if isinstance(chains, slice):
+                energies = conditional.energies(self.states, self._features)
+            else:
+                energies = conditional.energies(self.states.take(chains, 1), self._features.take(chains, 1))
+            yield Update(conditional.variable, chains, energies)
 
     def redraw(self, update: Update, masses: PerLevel) -> None:
         """Give the variable new levels, in proportion to these masses."""

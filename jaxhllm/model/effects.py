@@ -55,7 +55,9 @@ def effects(
         for column, size in enumerate(seen.sizes)
     ]
     shares = [np.bincount(*parts) for parts in zip(codes, weights, variables.sizes, strict=True)]
-    estimates = {(column,): Component(np.zeros(size)) for column, size in enumerate(seen.sizes)}
+    estimates: dict[Term, Component] = {
+        (column,): Component(np.zeros(size)) for column, size in enumerate(seen.sizes)
+    }
     for term, component in components(factors, variables.sizes, shares).items():
         estimates[term] = component.select([codes[column] for column in term])
 

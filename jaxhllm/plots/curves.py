@@ -26,6 +26,7 @@ _MOST_CURVES, _MOST_PANELS, _PANELS_ACROSS, _MOST_TICKS = 8, 12, 3, 25
 _QUANTILES = (0.1, 0.5, 0.9)
 # An axis is logarithmic if its top is this many times as far from the median as its bottom is.
 _SKEWED = 6
+_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 # In points.
 _PANEL, _MARGIN = np.array([270.0, 220.0]), np.array([170.0, 70.0])
 
@@ -54,10 +55,11 @@ class _Column(NamedTuple):
             for value in bins.nearest(bins.means)
         ]
         if isinstance(means, pd.TimedeltaIndex):
+            seconds = means.total_seconds()
             unit = next(
-                (unit for unit in ("days", "hours") if abs(means).max() > pd.Timedelta(2, unit)), "seconds"
+                (unit for unit, length in _UNITS.items() if np.abs(seconds).max() > 2 * length), "seconds"
             )
-            title, means = f"{title} ({unit})", means / pd.Timedelta(1, unit)
+            title, means = f"{title} ({unit})", seconds / _UNITS[unit]
         places = (means.tz_localize(None) if isinstance(means, pd.DatetimeIndex) else means).to_numpy()
         return cls(title, codes, places, texts, shares[codes], kind)
 
@@ -171,7 +173,7 @@ def _scale(ax: Axes, axis: Axis, column: _Column) -> None:
             (ax.set_xscale if is_across else ax.set_yscale)("symlog", linthresh=linear, linscale=0.3)
             multiples = (1, 2, 5) if places[-1] < 150 * max(places[0], linear) else (1,)
             ticks = np.outer(linear * 10.0 ** np.arange(np.log10(places[-1] / linear) + 1), multiples).ravel()
-            axis.set_major_locator(ticker.FixedLocator([0, *ticks]))
+            axis.set_major_locator(ticker.FixedLocator([0, *ticks.tolist()]))
             axis.set_major_formatter("{x:,.10g}")
             axis.set_minor_locator(ticker.NullLocator())
             (ax.set_xlim if is_across else ax.set_ylim)(places[0], places[-1])

@@ -7,8 +7,9 @@ a choice among that column's levels. SciPy is imported where it is used.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
+from itertools import combinations_with_replacement
 from math import prod
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -18,6 +19,7 @@ from jaxhllm.factors.components import Component
 from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.terms import Term
 from jaxhllm.model.coding import Coding
+from jaxhllm.statistics.design_matrix import Features, by_product_of, features
 from jaxhllm.statistics.sample import Sample, all_states, energies, state_numbers
 
 MAX_PARAMETERS = 4096
@@ -25,9 +27,6 @@ MAX_PARAMETERS = 4096
 _MAX_ENTRIES, _MAX_PRODUCTS = 2**25, 2**36
 # A product in a sparse matrix costs about this many in a dense one.
 _SPARSE_COST = 100
-
-# A sparse array of SciPy, with a row for each option and a column for each parameter.
-Features = Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +127,90 @@ class States(Choices):
         return cls(**vars(block), matrices=matrices, products=np.where(clash, -1, products))
 
 
+@dataclass(frozen=True, eq=False)
+class Regression(Choices):
+    """One column given the others, where some terms are in a basis, without the design matrix.
+
+    Each feature of a term is a function of the column's level times a predictor from the rest of the row. So the
+    work for a row does not multiply by the column's many levels.
+    """
+
+    functions: Float[np.ndarray, "levels width"]
+    predictors: Float[np.ndarray, "rows predictors"]
+    order: Int[np.ndarray, " used"]
+    """Where each parameter lies in a list of the main effect's, followed by each function's for every predictor."""
+
+    def energies(self, parameters: Float[np.ndarray, " parameters"]) -> Float[np.ndarray, "groups options"]:
+        listed = np.empty(len(self.order))
+        listed[self.order] = parameters[self.parameters]
+        mains, slopes = np.split(listed, [len(self.functions) - 1])
+        slopes = slopes.reshape(self.functions.shape[1], self.predictors.shape[1])
+        return np.append(0, mains) + self.predictors @ slopes.T @ self.functions.T
+
+    def sums(self, weights: Float[np.ndarray, "groups options"]) -> Features:
+        from scipy.sparse import csr_array
+
+        return csr_array(self._sums(weights, slice(None))[:, self.order])
+
+    def total(self, weights: Float[np.ndarray, "groups options"]) -> Float[np.ndarray, " used"]:
+        return np.append(weights[:, 1:].sum(axis=0), (weights @ self.functions).T @ self.predictors)[
+            self.order
+        ]
+
+    def scatter(self, weights: Float[np.ndarray, "groups options"]) -> Float[np.ndarray, "used used"]:
+        functions, predictors = self.functions, self.predictors
+        width, count = functions.shape[1], predictors.shape[1]
+        squares = np.zeros((width, count, width, count))
+        for one, other in combinations_with_replacement(range(width), 2):
+            if (product := functions[:, one] * functions[:, other]).any():
+                squares[one, :, other] = squares[other, :, one] = (
+                    predictors.T * (weights @ product) @ predictors
+                )
+        mixed = row_products(functions, weights.T @ predictors)[1:]
+        moments = np.block(
+            [
+                [np.diag(weights[:, 1:].sum(axis=0)), mixed],
+                [mixed.T, squares.reshape(width * count, width * count)],
+            ]
+        )
+        for rows in chunks(len(weights), 16 * len(moments)):
+            means = self._sums(weights, rows) / np.sqrt(weights[rows].sum(axis=1, keepdims=True))
+            moments -= means.T @ means
+        return moments[np.ix_(self.order, self.order)]
+
+    def _sums(
+        self, weights: Float[np.ndarray, "groups options"], rows: slice
+    ) -> Float[np.ndarray, "rows used"]:
+        return np.hstack(
+            [weights[rows, 1:], row_products(weights[rows] @ self.functions, self.predictors[rows])]
+        )
+
+    @classmethod
+    def of(cls, block: Choices, sample: Sample, coding: Coding, column: int, terms: list[Term]) -> Self:
+        functions = coding.bases.get(column, np.eye(sample.variables.sizes[column])[:, 1:])
+        predictors, numbers = (
+            [np.zeros((len(sample.counts), 0))],
+            [np.zeros((functions.shape[1], 0), np.int32)],
+        )
+        for term in (term for term in terms if len(term) > 1 and coding.owned[term]):
+            matrices = dict(zip(term, coding.matrices(term), strict=True))
+            others = (matrices[other][sample.codes[other], 1:] for other in term if other != column)
+            predictors.append(reduce(row_products, others))
+            inner = np.moveaxis(coding.numbers[term][(slice(1, None),) * len(term)], term.index(column), 0)
+            numbers.append(inner.reshape(len(inner), -1))
+        listed = np.append(coding.owned[column,], np.hstack(numbers))
+        return cls(
+            **vars(block), functions=functions, predictors=np.hstack(predictors), order=np.argsort(listed)
+        )
+
+
+def row_products(
+    left: Float[np.ndarray, "rows a"], right: Float[np.ndarray, "rows b"]
+) -> Float[np.ndarray, "rows a*b"]:
+    """Each row's Kronecker product."""
+    return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
+
+
 def choices(sample: Sample, coding: Coding) -> list[Choices]:
     """The likelihood of complete rows. Incomplete ones are left out."""
     sizes, rows = sample.variables.sizes, np.arange(len(sample.counts))
@@ -142,7 +225,8 @@ def choices(sample: Sample, coding: Coding) -> list[Choices]:
     for column, terms in _terms_by_column(sizes, coding).items():
         counts = np.zeros((len(rows), sizes[column]))
         counts[rows, sample.codes[column]] = sample.counts
-        blocks.append(_among(sample, coding, terms, _with_each_level(sample, column), counts))
+        block = _among(sample, coding, terms, _with_each_level(sample, column), counts)
+        blocks.append(Regression.of(block, sample, coding, column, terms) if coding.bases else block)
     return blocks
 
 
@@ -167,6 +251,15 @@ def affordable(sample: Sample, coding: Coding) -> bool:
     sizes, loss = sample.variables.sizes, sample.loss
     if coding.count > MAX_PARAMETERS or (loss == "exact" and prod(sizes) * len(sizes) > _MAX_ENTRIES):
         return False
+    if coding.bases and loss != "exact":
+        used = np.array(
+            [
+                sum(len(coding.owned[term]) for term in terms)
+                for terms in _terms_by_column(sizes, coding).values()
+            ],
+            float,
+        )
+        return len(sample.counts) * max(used.sum() / _MAX_ENTRIES, used @ used / _MAX_PRODUCTS) <= 1
     by_kronecker = loss == "exact" and not (coding.ising or coding.bases) and sample.complete
     return by_kronecker or features_fit(sizes, len(sample.counts), coding, loss)
 
@@ -181,7 +274,8 @@ def features_fit(sizes: Sequence[int], rows: int, coding: Coding, loss: str) -> 
     entries = products = 0.0
     for options, terms in blocks:
         nonzero = sum(
-            np.mean(numbers >= 0) * len(numbers) for numbers in (_by_product(coding, term) for term in terms)
+            np.mean(numbers >= 0) * len(numbers)
+            for numbers in (by_product_of(coding, term) for term in terms)
         )
         entries += options * (1 + nonzero)
         products += options * min(sum(len(coding.owned[t]) for t in terms) ** 2, _SPARSE_COST * nonzero**2)
@@ -268,56 +362,3 @@ def _among(
     used = np.array([number for term in terms for number in coding.owned[term]], np.int64)
     allowed = np.broadcast_to(sample.possible(codes), counts.shape)
     return Choices(used, cache(partial(features, coding, terms, codes, counts.shape)), counts, allowed)
-
-
-def features(coding: Coding, terms: list[Term], codes: list[np.ndarray], shape: tuple[int, ...]) -> Features:
-    """The design matrix of these terms. Each column's `codes` broadcast to `shape`: groups by options."""
-    from scipy.sparse import csr_array
-
-    used = [number for term in terms for number in coding.owned[term]]
-    places = np.full(coding.count + 1, -1, np.int32)
-    places[used] = np.arange(len(used))
-    by_product = [places[_by_product(coding, term)] for term in terms]
-    columns, values, lengths = [], [], []
-    # Chunks run along the first axis that can be long, so options stay in order.
-    axis = int(shape[0] == 1)
-    for chunk in chunks(shape[axis], sum(map(len, by_product)) * shape[1 - axis]):
-        index = (slice(None),) * axis + (chunk,)
-        part = [column[index] if column.shape[axis] > 1 else column for column in codes]
-        numbers, products = _entries(coding, terms, by_product, part, np.broadcast_to(0, shape)[index].shape)
-        columns.append(numbers[numbers >= 0])
-        values.append(np.ones(len(columns[-1])) if products is None else products[numbers >= 0])
-        lengths.append(np.count_nonzero(numbers >= 0, axis=1))
-    starts = np.concatenate([[0], *lengths]).cumsum().astype(np.int32)
-    return csr_array((np.concatenate(values), np.concatenate(columns), starts), (prod(shape), len(used)))
-
-
-def _by_product(coding: Coding, term: Term) -> Int[np.ndarray, "products ..."]:
-    """A term's numbers for each product of its basis functions, as a table of the columns without a basis."""
-    axes = [axis for axis, column in enumerate(term) if coding.in_basis(term) and column in coding.bases]
-    numbers = np.moveaxis(coding.numbers[term], axes, range(len(axes)))[(slice(1, None),) * len(axes)]
-    return numbers.reshape(-1, *numbers.shape[len(axes) :])
-
-
-def _entries(
-    coding: Coding,
-    terms: list[Term],
-    by_product: list[np.ndarray],
-    codes: list[np.ndarray],
-    shape: tuple[int, ...],
-) -> tuple[Int[np.ndarray, "options entries"], Float[np.ndarray, "options entries"] | None]:
-    """The parameters that each option may have, or -1, and their features unless those are all one."""
-    numbers = np.empty((sum(map(len, by_product)), *shape), np.int32)
-    values, first = np.ones(numbers.shape) if coding.bases else None, 0
-    for term, table in zip(terms, by_product, strict=True):
-        rows, first = slice(first, first + len(table)), first + len(table)
-        smooth = [column for column in term if coding.in_basis(term) and column in coding.bases]
-        others = tuple(codes[column] for column in term if column not in smooth)
-        numbers[rows] = table[:, *others] if others else table[:, None, None]
-        if values is not None and smooth:
-            functions = (coding.bases[column].T[:, codes[column]] for column in smooth)
-            values[rows] = reduce(lambda left, right: np.concatenate(left[:, None] * right), functions)
-    return (
-        np.ascontiguousarray(numbers.reshape(len(numbers), -1).T),
-        None if values is None else values.reshape(len(values), -1).T,
-    )

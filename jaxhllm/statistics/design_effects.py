@@ -17,7 +17,7 @@ from jaxhllm._util.arrays import chunks
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.variables import MISSING
 from jaxhllm.model.coding import orthonormal
-from jaxhllm.statistics.choices import gram
+from jaxhllm.statistics.choices import gram, row_products
 from jaxhllm.statistics.distributions import NullDistribution
 from jaxhllm.statistics.sparse_tables import without_interaction
 
@@ -126,7 +126,7 @@ def basis_design_effect(
         shares = np.bincount(column, weights, len(basis)) / max(weights.sum(), 1e-300)
         functions = orthonormal(basis[:, : max(1, int(_MOST_PRODUCTS ** (1 / len(codes))) - 1)], shares)
         features = np.column_stack([np.ones(len(basis)), functions])[column]
-        products = (products[:, :, None] * features[:, None]).reshape(len(weights), -1)
+        products = row_products(products, features)
         highest = np.outer(highest, np.arange(features.shape[1]) > 0).ravel()
     products[weights == 0] = 0
     own, lower = products[:, highest], products[:, ~highest]

@@ -18,7 +18,6 @@ from jaxhllm.hierarchical.design import Design
 from jaxhllm.model.coding import Coding
 from jaxhllm.statistics.choices import (
     Choices,
-    Features,
     affordable,
     choices,
     determined,
@@ -26,6 +25,7 @@ from jaxhllm.statistics.choices import (
     information,
     split_rank,
 )
+from jaxhllm.statistics.design_matrix import Features
 from jaxhllm.statistics.newton import maximise
 from jaxhllm.statistics.sample import Sample
 

@@ -19,8 +19,9 @@ from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.model.coding import Coding, bases_of, seen_levels
 from jaxhllm.model.model import Model
 from jaxhllm.model.structure import scopes
-from jaxhllm.statistics.choices import Choices, determined, features, features_fit, information
+from jaxhllm.statistics.choices import Choices, determined, features_fit, information
 from jaxhllm.statistics.design_effects import variances_of_total
+from jaxhllm.statistics.design_matrix import features
 from jaxhllm.statistics.sample import all_states, energies, state_numbers
 
 MAX_CELLS = 2**20

@@ -14,15 +14,14 @@ from jaxhllm.factors.terms import Term
 from jaxhllm.losses.exact import count_completions, list_completions
 from jaxhllm.model.coding import Coding
 from jaxhllm.statistics.choices import (
-    Features,
     affordable,
     choices,
-    features,
     fitted_counts,
     gram,
     information,
 )
 from jaxhllm.statistics.design_effects import variance_of_total
+from jaxhllm.statistics.design_matrix import Features, features
 from jaxhllm.statistics.sample import Sample, all_states, energies
 
 type Codes = Int[np.ndarray, "variables rows"]

@@ -6,7 +6,9 @@ import pytest
 from scipy.optimize import minimize
 
 import jaxhllm as hllm
+from jaxhllm.hierarchical.design import Design
 from jaxhllm.statistics import choices
+from jaxhllm.statistics.sample import Sample
 from tests.oracles import expand, pseudo_from_joint, random_counts, states_of
 
 PAIR = [("ses", "mental")]
@@ -141,3 +143,17 @@ def test_scores_that_separate_the_rows_have_no_maximum():
 def test_a_refit_keeps_the_degree():
     model = hllm.fit(MENTAL, counts="count", ordinal=["ses", "mental"], degree=1, lam=0.01, refit=True)
     assert (model.report.df, round(model.report.deviance, 4)) == (14, 9.8951)
+
+
+def test_conditionals_in_a_basis_agree_with_their_design_matrix():
+    design = Design.read(THREE, "count", ordinal=["a", "c"], degree=2, loss="pseudo")
+    sample, random = Sample.of(design), np.random.default_rng(0)
+    coding = sample.coding([(0, 1, 2)], "standardized")
+    for block in choices.choices(sample, coding):
+        weights, parameters = random.random(block.counts.shape), random.normal(size=coding.count)
+        for method, argument in (("energies", parameters), ("total", weights), ("scatter", weights)):
+            expected = getattr(choices.Choices, method)(block, argument)
+            np.testing.assert_allclose(getattr(block, method)(argument), expected, atol=1e-9)
+        np.testing.assert_allclose(
+            block.sums(weights).toarray(), choices.Choices.sums(block, weights).toarray(), atol=1e-9
+        )
