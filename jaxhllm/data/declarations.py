@@ -29,6 +29,12 @@ class Declarations:
     numeric: Names = ()
     ignore: Names = ()
 
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            # The names are gone through more than once.
+            if isinstance(given := getattr(self, option.name), Iterator):
+                object.__setattr__(self, option.name, list(given))
+
     @classmethod
     def of(cls, options: Any) -> Self:
         """From a learner's `**kinds`, or from an object that has the four as attributes."""

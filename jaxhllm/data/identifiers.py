@@ -17,7 +17,9 @@ _ID = re.compile(
     r"(?!.*(acid|aid|bid|[ck]id|grid|mid|oid|pid|uid|lid|vid|brid)$)(.*_)?[a-z]+id"
 )
 # Measurements have such names too, so they mark an ID only where the values hardly repeat.
-_MAYBE_ID = re.compile(r"(.*_)?(idx|key|no|ssn|phone)(_\d+)?|index|case|obs|row|record|number|[a-z]id")
+_MAYBE_ID = re.compile(
+    r"(.*_)?(idx|key|no|ssn|phone)(_\d+)?|index|case|obs|row|record|number|user|customer|client|member|account|[a-z]id"
+)
 _MEASURE = re.compile(
     r"(.*_)?(times?|years?|yr|date|days?|weeks?|months?|quarter|qtr|period|hours?|minutes?|seconds?|age|season|"
     r"trend|wave|timestamp|weight|wt|height|length|width|depth|elevation|area|volume|dist|distance|speed|temp|"
@@ -25,6 +27,7 @@ _MEASURE = re.compile(
 )
 # Fewer distinct whole numbers than this may well be measurements, even if they leave no gap.
 _FEWEST_SERIAL_NUMBERS = 100
+_LONG_NUMBER = 10**5
 _YEARS = 1400, 2200
 
 
@@ -72,10 +75,17 @@ def without_row_numbers(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def are_serial_numbers(name: Hashable, numbers: Numbers) -> bool:
-    """Whether these whole numbers, none of which repeats, lie too close for that to be chance. Times may."""
+    """Whether these whole numbers, none of which repeats, were dealt out as IDs are. Times are not."""
     if is_measure_name(name) or _YEARS[0] <= numbers.min() <= numbers.max() <= _YEARS[1]:
         return False
     if numbers.min() in (0, 1) and np.ptp(numbers) == len(numbers) - 1:
+        return True
+    first = 10 ** (len(str(int(numbers.max()))) - 1)
+    if (
+        len(numbers) >= _FEWEST_SERIAL_NUMBERS
+        and _LONG_NUMBER <= first <= numbers.min() < np.median(numbers) - 3 * first
+    ):
+        # Long numbers of one length that begin with any digit alike were dealt out at random.
         return True
     # Measurements drawn evenly from this range would have about this many pairs of equal values.
     expected_ties = len(numbers) ** 2 / (2 * float(np.ptp(numbers)))

@@ -93,6 +93,13 @@ class Tally:
         return len(self.labels) >= FEWEST_IDENTIFIERS and len(self.labels) > self.total / 2
 
     @property
+    def has_many_labels(self) -> bool:
+        """Whether they are too many for a level each. Categories were declared, so they may be more."""
+        return (
+            len(self.dtype.categories) > MAX_LEVELS if self.is_categorical else len(self.labels) > MANY_LEVELS
+        )
+
+    @property
     def fits_as_codes(self) -> bool:
         """Whether the labels are whole numbers, and few enough to be levels."""
         return 0 < len(self.labels) <= MANY_LEVELS and not self.hardly_repeats and self.is_whole
@@ -118,17 +125,14 @@ def read_column(
             return _numeric(_as_numbers(tally), few_bins)
     if reason := _identifier(tally):
         return reason
-    if tally.is_categorical and tally.dtype.ordered and not tally.hardly_repeats:
+    if tally.is_categorical and tally.dtype.ordered and not (tally.hardly_repeats or tally.has_many_labels):
         return _ordinal(tally, None)
     many = len(tally.labels) > MAX_NOMINAL_NUMBERS or tally.hardly_repeats
     if many and not tally.is_categorical and tally.scale is not None:
         return _numeric(tally, few_bins)._replace(
             may_be_codes=tally.is_whole and may_be_codes(tally.name, tally.numbers, tally.observations)
         )
-    many = (
-        len(tally.dtype.categories) > MAX_LEVELS if tally.is_categorical else len(tally.labels) > MANY_LEVELS
-    )
-    return _merged(tally) if many or tally.hardly_repeats else nominal(tally)
+    return _merged(tally) if tally.has_many_labels or tally.hardly_repeats else nominal(tally)
 
 
 def nominal(tally: Tally) -> Reading:
@@ -260,7 +264,7 @@ def _merged(tally: Tally) -> Reading | str:
         if np.mean([len(str(label).split()) for label in tally.labels[:100]]) >= 4:
             return "free text"
         if is_date_text(tally.labels[0]):
-            return "dates whose format is in doubt; convert them with pd.to_datetime"
+            return "dates or times whose format is in doubt; convert them with pd.to_datetime"
         return "an ID" if len(tally.labels) == tally.rows else "labels that hardly repeat"
     declared = len(tally.dtype.categories) if tally.is_categorical else 0
     if np.count_nonzero(~common) < 2 and max(declared, len(tally.labels)) <= MAX_LEVELS:

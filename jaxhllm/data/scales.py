@@ -26,6 +26,8 @@ _DATE_FORMATS = {
     r"\d{4} [A-Z][a-z]{2}": "%Y %b",
     r"[A-Z][a-z]{2} \d{4}": "%b %Y",
     r"\d\d?-[A-Z][a-z]{2}-\d\d": "%d-%b-%y",
+    r"\d\d?:\d\d": "%H:%M",
+    r"\d\d?:\d\d:\d\d": "%H:%M:%S",
 }
 
 
@@ -62,7 +64,7 @@ class Scale:
                 # Larger ones are hashes, and their differences would overflow.
                 return cls("int64") if index.min() > -(2**62) and index.max() < 2**62 else None
             case "decimal":
-                exponents = [number.as_tuple().exponent for number in index if number.is_finite()]
+                exponents = [number.normalize().as_tuple().exponent for number in index if number.is_finite()]
                 return cls("float64", "decimal", decimals=-min([0, *exponents]))
             case "floating" | "mixed-integer-float":
                 dtype = "float32" if index.dtype == np.float32 else "float64"
@@ -93,11 +95,13 @@ class Scale:
         """Dates that are all written in one format, which leaves no doubt about day and month."""
         fitting = [
             guess
-            for guess in _date_formats(texts[0])
-            if pd.to_datetime(texts, format=guess, errors="coerce", utc=True).notna().all()
+            for guess in _date_formats(max(texts[:100], key=len))
+            if pd.to_datetime(texts, format=_to_read(guess), errors="coerce", utc=True).notna().all()
         ]
         if len(fitting) != 1:
             return None
+        if fitting[0].startswith("%H"):
+            return cls("timedelta64[s]", "text", fitting[0])
         spelled = fitting[0].replace("%z", "Z") if texts.str.endswith("Z").all() else fitting[0]
         return cls("datetime64[us]", "text", spelled, "UTC" if "%z" in fitting[0] else None)
 
@@ -126,9 +130,13 @@ class Scale:
         values = self.comparable(numbers)
         match self.form, values:
             case "decimal", _:
-                return pd.Index([Decimal(f"{number:.{self.decimals}f}") for number in numbers], object)
+                return pd.Index(
+                    [Decimal(f"{Decimal(str(number)):.{self.decimals}f}") for number in numbers], object
+                )
             case "time", _:
                 return pd.Index((pd.Timestamp(0) + values).time, object)
+            case "text", pd.TimedeltaIndex():
+                return (pd.Timestamp(0) + values).strftime(self.detail)
             case "date", pd.DatetimeIndex():
                 return pd.Index(values.date, object)
             case "period", pd.DatetimeIndex():
@@ -150,16 +158,21 @@ class Scale:
         """Dates in the column's own format, or else in one that leaves no doubt. Other texts stay as they are."""
         with suppress(ValueError):
             if self.form == "text":
-                return pd.to_datetime(texts, format=self.detail, utc=bool(self.zone))
+                return pd.to_datetime(texts, format=_to_read(self.detail), utc=bool(self.zone))
         own = Scale._of_text(texts)
-        return texts if own is None else pd.to_datetime(texts, format=own.detail, utc=bool(own.zone))
+        return (
+            texts if own is None else pd.to_datetime(texts, format=_to_read(own.detail), utc=bool(own.zone))
+        )
 
     def _ticks(self, index: Any) -> Numbers:
         if index.inferred_type in _NUMBER_TYPES:
             raise ValueError("a number is neither a date nor a duration")
         unit: Any = np.datetime_data(self.dtype)[0]
         if self.dtype.startswith("timedelta"):
-            spans = pd.to_timedelta(index.map(str) if index.inferred_type == "time" else index)
+            if self.form != "plain" and index.inferred_type in ("time", "string"):
+                # pandas reads a time of day only with its seconds.
+                index = index.map(str).str.replace(r"^(\d+:\d+)$", r"\1:00", regex=True)
+            spans = pd.to_timedelta(index)
             return _counted(spans, unit)
         if isinstance(index, pd.PeriodIndex):
             index = index.to_timestamp()
@@ -174,6 +187,11 @@ class Scale:
             summer = np.ones(len(moments), bool)
             moments = moments.tz_localize(self.zone, ambiguous=summer, nonexistent="shift_forward")
         return _counted(moments.tz_convert(None), unit)
+
+
+def _to_read(spelled: str) -> str:
+    """ISO dates leave out a time or a fraction of a second that is zero, which a fixed format would refuse."""
+    return "ISO8601" if spelled.startswith("%Y-%m-%d") and "%p" not in spelled else spelled
 
 
 def is_date_text(label: Any) -> bool:

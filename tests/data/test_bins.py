@@ -35,6 +35,8 @@ COLUMNS = {
     "duration": pd.Series(pd.to_timedelta(K, "min")),
     "time": pd.Series([dt.time(k // 60, k % 60) for k in K]),
     "ISO text": pd.Series(DAYS.strftime("%Y-%m-%dT%H:%M:%SZ")),
+    "mixed ISO text": pd.Series((DAYS + pd.to_timedelta(K % 2, "ms")).map(str)),
+    "clock text": pd.Series([f"{k // 60}:{k % 60:02}" for k in K]),
     "day first": pd.Series(DAYS.strftime("%d.%m.%Y")),
     "month first": pd.Series(DAYS.strftime("%m/%d/%Y %H:%M")),
 }

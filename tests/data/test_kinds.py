@@ -31,6 +31,7 @@ LEFT_OUT = {
     "rownames": ("row numbers", np.arange(N) + 1),
     "X": ("an ID", RNG.permutation(N)),
     "PatientID": ("an ID", RNG.choice(10**9, N)),
+    "card": ("an ID", RNG.integers(10**9, 10**10, N)),
     "subject": ("an ID", np.arange(N) // 4),
     "email": ("an ID", WORDS[:N]),
     "name": ("labels that hardly repeat", pd.Categorical(RNG.choice(WORDS, N))),
@@ -42,7 +43,7 @@ LEFT_OUT = {
         np.where(RNG.random(N) < 0.3, "n.d.", RNG.random(N).round(3).astype(str)),
     ),
     "born": (
-        "dates whose format is in doubt",
+        "dates or times whose format is in doubt",
         [f"{n % 12 + 1}/{n % 11 + 1}/{1900 + n // 9}" for n in range(N)],
     ),
 }
