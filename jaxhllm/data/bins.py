@@ -49,8 +49,10 @@ class Bins:
         if numbers.dtype.kind == "i" or (
             scale.decimals is not None and above.max() * 10**scale.decimals < 2**52
         ):
-            whole = above if scale.decimals is None else (above * 10**scale.decimals).round().astype(np.int64)
-            steps = whole[starts + lengths - 1] // np.gcd.reduceat(whole, starts).clip(min=1)
+            whole = above if scale.decimals is None else (above * 10**scale.decimals).round()
+            steps = whole[starts + lengths - 1].astype(np.int64) // np.gcd.reduceat(
+                whole.astype(np.int64), starts
+            ).clip(min=1)
         return cls(scale, numbers[starts], numbers[starts + lengths - 1], means, steps)
 
     def __len__(self) -> int:
