@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm._util.checks import check_count, check_number
+from jaxhllm._util.floats import working_in
 from jaxhllm.conditional.folds import sampling_units
 from jaxhllm.conditional.labels import (
     MultiLabelClassifier,
@@ -99,7 +99,7 @@ class HierarchicalCRF(MultiLabelClassifier):
         if max(dataset.variables.sizes) == 1:
             self.model_, ridge, selection = constant_model(dataset, lam or 0.0), ridge or 0.0, None
         else:
-            with jax.enable_x64(True):
+            with working_in():
                 self.model_, ridge, selection = self._optimize(dataset, lam, ridge)
         self.mean_, self.scale_ = scaling
         warn_unless_converged([self.model_.intercept])
@@ -212,7 +212,7 @@ class HierarchicalCRF(MultiLabelClassifier):
         if lam is None or ridge is None:
             units = sampling_units(dataset.features, dataset.codes, dataset.counts)
             folds = Folds.split(
-                units.merged(design.data.places, len(design.data.rows.counts)), self.folds, self.seed
+                units.merged(design.data.places, len(design.data.rows.counts)), self.folds, self.seed, "auto"
             )
             optimum, ridge, selection = tune(initial_state(design, folds.counts), folds, lam, ridge)
         else:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxhllm._util.arrays import pad
 from jaxhllm._util.compiling import jit
+from jaxhllm._util.floats import working_in
 from jaxhllm.data.table import Dataset
 from jaxhllm.io.archive import Archive, require
 from jaxhllm.model.conditional import ConditionalModel
@@ -60,7 +61,7 @@ def for_each_row(
 ) -> np.ndarray:
     """Call a method of the model with each row's features and its entries of `more`. It is compiled only once."""
     answers = []
-    with jax.enable_x64(True):
+    with working_in():
         for start in range(0, len(features), _CHUNK_ROWS):
             chunk = (pad(values[start : start + _CHUNK_ROWS], _CHUNK_ROWS) for values in (features, *more))
             answers.append(_on_chunk(query, model, *chunk))

@@ -36,7 +36,7 @@ def tune(
     if lam is None:
         state = replace(state, feature_ridge=on_folds.feature_ridge)
         lam, selection, on_folds = by_held_out_score(
-            optimize_terms(state, forced, [1.0] * len(state.iterates)), folds
+            optimize_terms(state, forced, [1.0] * len(state.iterates), slack=ROUGH), folds
         )
     if ridge is None:
         on_folds = _tune_ridge(on_folds, folds.tests, lam)

@@ -36,6 +36,8 @@ class Dataset:
     """The sampling design, if the rows have unequal weights, strata or clusters."""
     scale: float = 1.0
     """What the weights were divided by, to give them a mean of one."""
+    pooled: bool = False
+    """Whether these are the rows of all processes, and not of this one alone."""
 
 
 def read_table(

@@ -1,6 +1,7 @@
 """Solve one working set for a batch of lams, folds or resamples. Each member has its own rows and start."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,19 @@ def solve_batch(
     batched: Devices | None,
 ) -> list[Solution]:
     """Each member's solution, on the host. They go one by one, or under one vmap on the `batched` devices."""
+    solutions = _solve_batch(problems, lams, starts, tolerance, feature_ridge, batched)
+    # Float32 would round the lams.
+    return [replace(solution, lam=lam) for solution, lam in zip(solutions, lams, strict=True)]
+
+
+def _solve_batch(
+    problems: Sequence[Problem],
+    lams: Sequence[float],
+    starts: Sequence[np.ndarray],
+    tolerance: float,
+    feature_ridge: float,
+    batched: Devices | None,
+) -> list[Solution]:
     one = partial(solve, tolerance=tolerance, feature_ridge=feature_ridge)
     if batched is None or len(problems) == 1:
         members = zip(problems, lams, starts, strict=True)

@@ -61,7 +61,9 @@ class Design:
     ) -> Self:
         """If the dataset has features, the main effects depend on them, and with `feature_terms` the terms too."""
         checked = Options.of(options)
-        devices = Devices(checked.devices)
+        devices = Devices(checked.devices, pooled=dataset.pooled)
+        if checked.missing == "use" and devices.across_processes and devices.total(dataset.incomplete):
+            dataset, devices = devices.pooled(dataset), Devices(checked.devices, pooled=True)
         dataset = devices.with_common_levels(dataset)
         by_level = devices.total(level_counts(dataset.codes.T, dataset.counts, max(dataset.variables.sizes)))
         checked = _resolved(checked, dataset, by_level, devices)
@@ -76,8 +78,6 @@ class Design:
             covariates = dataset.features.shape[1]
             encoding = replace(encoding, covariates=covariates, copies=1 + covariates * feature_terms)
         constraints = Constraints.of(encoding, checked.forced, checked.forbidden, checked.impossible)
-        if devices.across_processes and dataset.incomplete and checked.missing == "use":
-            raise ValueError("Processes cannot share incomplete rows. Use missing='level' or missing='drop'.")
 
         rows, places = encode_rows(dataset, encoding, constraints)
         loss = choose_loss(checked.loss, encoding.basis, rows, encoding.copies)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxhllm._util.arrays import pad
 from jaxhllm._util.compiling import round_length
+from jaxhllm.data.observations import Observations
 from jaxhllm.data.table import Dataset
 from jaxhllm.data.variables import MISSING, Variables, listed, sorted_labels
 from jaxhllm.losses.rows import Rows
@@ -23,7 +24,7 @@ _MANY_ROWS = 2**16
 class Devices:
     """The devices that share a fit. With none given, everything runs on JAX's default device."""
 
-    def __init__(self, devices: Sequence[Any] | None) -> None:
+    def __init__(self, devices: Sequence[Any] | None, *, pooled: bool = False) -> None:
         given = [] if devices is None else list(devices)
         if devices is not None and not (given and all(isinstance(device, jax.Device) for device in given)):
             raise ValueError(
@@ -31,7 +32,9 @@ class Devices:
             )
         self.mesh = Mesh(np.array(given), (AXIS,)) if given else None
         self.count = max(len(given), 1)
-        self.across_processes = len({device.process_index for device in given}) > 1
+        self.spans_processes = len({device.process_index for device in given}) > 1
+        # With pooled rows every host does the same work as a single one would, and only the devices divide them.
+        self.across_processes = self.spans_processes and not pooled
 
     def gather[Value](self, value: Value) -> list[Value]:
         """Every process's value. They must all call this at the same point."""
@@ -87,9 +90,24 @@ class Devices:
         counts = dataset.counts * (dataset.scale / np.average(scales, weights=totals))
         return replace(dataset, variables=variables, codes=codes, counts=counts, incomplete=sum(incomplete))
 
+    def pooled(self, dataset: Dataset) -> Dataset:
+        """The rows of all processes, for work that a host cannot do on a part: folds, and imputation."""
+        if not self.across_processes:
+            return dataset
+        own = self.with_common_levels(dataset)
+        parts = self.gather((own.codes, own.counts, np.broadcast_to(own.usable, len(own.counts))))
+        codes, counts, usable = map(np.concatenate, zip(*parts, strict=True))
+        survey = own.survey
+        if any(self.gather(survey is not None and (survey.cluster is not None or survey.stratum.any()))):
+            raise ValueError(
+                "Processes cannot pool strata or clusters. Pass lam and complete rows, or use one."
+            )
+        survey = Observations.of_weights(counts) if any(self.gather(survey is not None)) else None
+        return replace(own, codes=codes, counts=counts, usable=usable, survey=survey, pooled=True)
+
     def padded_length(self, rows: int) -> int:
         """A round number of rows that holds any process's, and of which every device has an equal share."""
-        share = 1 if self.mesh is None else len(self.mesh.local_devices)
+        share = len(self.mesh.local_devices) if self.mesh and self.across_processes else self.count
         if len(set(self.gather(share))) > 1:
             raise ValueError("Every process must bring the same number of devices.")
         length = max(self.gather(rows))
@@ -101,9 +119,10 @@ class Devices:
         def place(values: Any) -> jax.Array:
             if self.mesh is None:
                 return jax.device_put(values)
-            return jax.make_array_from_process_local_data(
-                NamedSharding(self.mesh, last_axis(values.ndim)), values
-            )
+            sharding = NamedSharding(self.mesh, last_axis(values.ndim))
+            if self.across_processes:
+                return jax.make_array_from_process_local_data(sharding, values)
+            return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
         codes, covariates = jax.tree.map(place, (rows.codes, rows.covariates))
         rows = replace(rows, codes=codes, covariates=covariates)

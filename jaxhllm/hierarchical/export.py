@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxhllm._util.floats import working_dtype, working_in
 from jaxhllm.hierarchical.conditional import ConditionalObjective
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.factors import to_conditional, to_factors
@@ -92,9 +93,9 @@ def as_model(problem: Problem, solution: Solution) -> Any:
         observations = float(np.sum(problem.rows.counts))
         rows = problem.rows if problem.copies is None else design.data.rows
         design = replace(design, data=replace(design.data, rows=rows, observations=observations))
-    with jax.enable_x64(True):
+    with working_in(design.options.dtype):
         optimum = Iterate.of(
-            Search(design, "none", design.uses_states, 1), problem, solution, np.dtype(float)
+            Search(design, "none", design.uses_states, 1), problem, solution, working_dtype()
         )
         if problem.rows.covariates is None:
             return to_model(optimum)

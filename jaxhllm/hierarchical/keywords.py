@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
+from jaxhllm._util.floats import FloatName
 from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import MissingPolicy
 from jaxhllm.factors.layout import Parameterization
@@ -31,6 +32,7 @@ class ModelKeywords(KindKeywords, total=False):
     solver: SolverName | Solver
     tolerance: float | None
     max_steps: int
+    dtype: FloatName
     devices: Sequence[Any] | None
 
 

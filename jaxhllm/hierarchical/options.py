@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self, get_args
 
 from jaxhllm._util.checks import check_choice, check_count, check_number
+from jaxhllm._util.floats import FloatName
 from jaxhllm.data.declarations import Declarations, Names
 from jaxhllm.data.survey import ColumnLike, read_survey
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
@@ -44,6 +45,7 @@ class Options:
     solver: SolverName | Solver = "auto"
     tolerance: float | None = None
     max_steps: int = 10_000
+    dtype: FloatName = "auto"
     devices: Sequence[Any] | None = None
 
     @classmethod
@@ -72,6 +74,7 @@ class Options:
         check_choice("missing", self.missing, MissingPolicy)
         check_count("seed", self.seed, least=0)
         check_choice("search", self.search, SearchName)
+        check_choice("dtype", self.dtype, FloatName)
         check_solver(self.solver)
         check_number("effort", self.effort, positive=True)
         check_count("max_steps", self.max_steps)

@@ -3,6 +3,7 @@
 import numpy as np
 from jaxtyping import ScalarLike
 
+from jaxhllm._util.floats import working_dtype
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.losses.base import NodewiseLoss
 
@@ -19,6 +20,8 @@ _MIXED_FLOOR = 1e-5
 _FLOAT32_TOLERANCE = 2e-5
 # Below this many cells, or states of the exact loss, float32 saves next to nothing.
 _MANY_CELLS, _MANY_STATES = 2**16, 2**18
+# A state costs about as much as this many multiplications in a matrix product.
+_PRODUCTS_PER_STATE = 16
 
 
 def solve_tolerance(design: Design, dtype: np.dtype) -> float:
@@ -30,6 +33,8 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     """`slack` times the default of `fit`, which is enough for an objective that is right to about seven digits."""
     if design.options.tolerance is not None:
         return slack * design.options.tolerance
+    if working_dtype() == np.float32:
+        return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOAT32_TOLERANCE, _LOOSEST))
     if design.encoding.basis.grid_cells > _FEW_STATES or design.imputes:
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))
     return _TIGHTEST if slack == 1 else slack * _FLOOR
@@ -42,7 +47,8 @@ def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dty
     if isinstance(design.loss, NodewiseLoss):
         large = cells >= _MANY_CELLS
     else:
-        # Sums over completions, or over the states of each row, would often take their slow path in float32.
-        large = cells >= _MANY_STATES and rows.completions is None and rows.covariates is None
+        # Sums over completions would often take their slow path in float32. With features each row has its states.
+        cells *= 1 if rows.covariates is None else design.data.padded_length / _PRODUCTS_PER_STATE
+        large = cells >= _MANY_STATES and rows.completions is None
     reachable = isinstance(tolerance, float) and tolerance >= _MIXED_FLOOR
     return np.dtype(np.float32) if large and reachable else dtype

@@ -85,6 +85,8 @@ class Problem(eqx.Module):
         feature_ridge: float = 0.01,
         **options: Unpack[FitKeywords],
     ) -> None:
+        if Options.of(options).dtype != "auto":
+            raise ValueError("A Problem follows JAX's own setting, and takes no dtype=. Use jax.enable_x64.")
         dataset = Options.of(options).read_rows(table, counts)
         dataset = dataset if features is None else with_features(dataset, features)
         design = Design.of(dataset, feature_terms=feature_terms, by_shape=True, **options)

@@ -22,7 +22,7 @@ class FitState:
     """A *batch* of fits that share one working set and one compiled solve: folds, resamples or lams.
 
     Each member of the batch has its own counts of the rows, its own lam and its own solution. `initial_state`
-    makes the first state, and `optimize` and `optimize_terms` the next ones. All need float64 switched on.
+    makes the first state, and `optimize` and `optimize_terms` the next ones. All run under `working_in`.
     """
 
     iterates: tuple[Iterate, ...]

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.arrays import pad
+from jaxhllm._util.floats import working_dtype
 from jaxhllm.factors.terms import Term, all_terms, closure, in_order
 from jaxhllm.hierarchical.batches import solve_batch
 from jaxhllm.hierarchical.capacity import Capacity
@@ -53,7 +54,7 @@ def initial_state(
     else:
         padded = [pad(np.asarray(rows.counts), data.padded_length) for rows in members]
         members = data.devices.placed(padded_rows(members[0], data.padded_length), padded)
-    search, dtype = Search.of(design), loss_dtype(design, np.dtype(float), fit_tolerance(design, 1.0))
+    search, dtype = Search.of(design), loss_dtype(design, working_dtype(), fit_tolerance(design, 1.0))
     capacity, problem = Capacity.first(design).problem(design.layout([]))
     params = np.asarray(problem.objective.independence())[: problem.layout.size]
     iterates = tuple(Iterate(search, problem.with_rows(rows), params, set(), dtype) for rows in members)
@@ -234,7 +235,7 @@ def _solve(
     problems = [problem.with_rows(iterate.problem.rows) for iterate in state.iterates]
     padded = [pad(start, len(problem.objective.block)) for start in starts]
     solutions = solve_batch(problems, lams, padded, tolerance, state.feature_ridge, state.batched)
-    dtype = loss_dtype(design, np.dtype(float), fit_tolerance(design, min(lams)))
+    dtype = loss_dtype(design, working_dtype(), fit_tolerance(design, min(lams)))
     iterates = tuple(
         Iterate.of(state.search, problem, solution, dtype, last.steps)
         for problem, solution, last in zip(problems, solutions, state.iterates, strict=True)

@@ -67,15 +67,19 @@ class ConditionalStateKernel(StateKernel):
 
     def _grids(self, coefficients: Array) -> tuple[Array, Float[Array, "copies channels grid"]]:
         slopes, terms = _split(coefficients, self.basis.features, self.copies, len(self.cells))
-        return slopes, jax.vmap(self._grid)(terms)
+        return slopes, jax.vmap(self._grid)(terms.astype(float))
 
     def _of_grids(self, rows: Rows) -> Callable[[Array, Array], Array]:
         unseen, shares = rows.unseen_shares(self.basis.sizes), rows.shares
-        return lambda slopes, grids: jnp.sum(self._row_losses(slopes, grids, rows, unseen) * shares)
+        return lambda slopes, grids: jnp.sum(self._row_losses(slopes, grids, rows, unseen) * shares).astype(
+            slopes.dtype
+        )
 
     def _row_losses(
         self, slopes: Array, grids: Array, rows: Rows, unseen: Array | None
     ) -> Float[Array, " rows"]:
+        """Only the sums over states are in the slopes' dtype: the rest cancels too much for float32."""
+        dtype, slopes = slopes.dtype, slopes.astype(grids.dtype)
         basis, codes = self.basis, jnp.asarray(rows.codes, jnp.int32)
         covariates, energies = jnp.asarray(rows.covariates, slopes.dtype), jax.vmap(self._polynomial)(grids)
         multipliers = _multipliers(covariates, self.copies)
@@ -89,7 +93,7 @@ class ConditionalStateKernel(StateKernel):
             return jnp.einsum("...rc,cr->...r", take(energies.T, states), multipliers, precision=PRECISION)
 
         losses = (
-            log_partitions(energies, multipliers, mains, basis.sizes)
+            log_partitions(energies, multipliers, mains, basis.sizes, dtype)
             - terms_at(states)
             - observed_mains.sum(axis=0)
         )
@@ -119,12 +123,17 @@ def log_partitions(
     multipliers: Float[Array, "copies rows"],
     mains: Float[Array, "levels rows"],
     sizes: tuple[int, ...],
+    dtype: Any = None,
 ) -> Float[Array, " rows"]:
-    """Each row's log partition function. The states form a matrix, with about half the variables on each side."""
+    """Each row's log partition function. The states form a matrix, with about half the variables on each side.
+
+    Products with that matrix are in `dtype`, which may be narrower than that of the energies.
+    """
+    dtype = dtype if dtype and len(energies) == 1 else energies.dtype
     half = int(np.argmin([prod(sizes[:cut]) + prod(sizes[cut:]) for cut in range(len(sizes) + 1)]))
     parts = jnp.split(mains, [sum(sizes[:half])])
     left, right = (
-        dot(part.T, _indicators(side).astype(mains.dtype))
+        dot(part.T.astype(dtype), _indicators(side).astype(dtype))
         for part, side in zip(parts, (sizes[:half], sizes[half:]), strict=True)
     )
     energies = energies.reshape(len(energies), left.shape[1], right.shape[1])
@@ -141,9 +150,19 @@ def log_partitions(
         return row_by_row(max(_CHUNK_CELLS // prod(sizes), 1))
     # Where only the main effects differ between rows, all partition functions are one matrix product.
     tops = jax.lax.stop_gradient((left.max(axis=1), jnp.max(energies), right.max(axis=1)))
-    totals = dot(jnp.exp(left - tops[0][:, None]), jnp.exp(energies[0] - tops[1]))
+    totals = dot(jnp.exp(left - tops[0][:, None]), jnp.exp(energies[0] - tops[1]).astype(dtype))
     totals = jnp.sum(totals * jnp.exp(right - tops[2][:, None]), axis=1)
-    return log_unless_underflow(totals, lambda: row_by_row(None) - sum(tops)) + sum(tops)
+    shift = tops[1] + tops[0] + tops[2]
+
+    @jax.checkpoint
+    def in_float64(energies: Array, mains: Array) -> Array:
+        """The range of float64 is enough for nearly all that float32 cannot hold."""
+        wide = log_partitions(energies.reshape(1, -1), multipliers, mains, sizes)
+        return (wide - shift).astype(dtype)
+
+    if dtype == energies.dtype:
+        return log_unless_underflow(totals, lambda: row_by_row(None) - shift) + shift
+    return log_unless_underflow(totals, lambda: in_float64(energies, mains)) + shift
 
 
 def _indicators(sizes: tuple[int, ...]) -> Float[np.ndarray, "levels states"]:

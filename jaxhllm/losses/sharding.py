@@ -29,14 +29,14 @@ def over_shards(
 
     def on_device(shared: Any, per_row: Any) -> Any:
         result = work(shared, per_row)
-        return jax.lax.psum(result, AXIS) if summed else result
+        return jax.lax.psum(result, AXIS) if summed else jax.lax.all_gather(result, AXIS, tiled=True)
 
     specs = PartitionSpec(), jax.tree.map(lambda values: last_axis(values.ndim), per_row)
     sharded = jax.shard_map(
         on_device,
         mesh=mesh,
         in_specs=specs,
-        out_specs=PartitionSpec() if summed else last_axis(1),
+        out_specs=PartitionSpec(),
         check_vma=False,
     )
     return sharded(shared, jax.tree.map(padded, per_row))

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm._util.arrays import pad
+from jaxhllm._util.floats import working_in
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.variables import MISSING, Variables, listed
 from jaxhllm.factors.tensors import Factors
@@ -43,14 +44,14 @@ def pseudo_log_prob(
     if look_ups * len(codes) < _WORTH_COMPILING or len(graph.support.starts) or graph.basis_terms:
         return _on_host(graph, codes)[places]
     length = 1 << int(np.clip(_LOOK_UPS // look_ups, 16, 4096)).bit_length()
-    with jax.enable_x64(True):
+    with working_in():
         # As a plain tuple the factors' variables are traced, so models of one shape share a program.
         factors = jax.device_put(tuple(factors))
         chunks = [
             pseudo_log_likelihood(factors, pad(codes[start : start + length], length), sizes)
             for start in range(0, len(codes), length)
         ]
-        return np.concatenate(chunks)[places]
+        return np.concatenate(chunks, dtype=float)[places]
 
 
 def _on_host(graph: FactorGraph, codes: Int[np.ndarray, "rows variables"]) -> Float[np.ndarray, " rows"]:

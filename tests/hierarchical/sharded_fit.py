@@ -23,6 +23,13 @@ def summary(path):
     ]
 
 
+def chosen(rows, **options):
+    """A fit that chooses its lam, on rows with gaps."""
+    rows = rows[[f"x{column}" for column in range(5)]].assign(x0=rows["x0"].mask(rows.index % 9 == 0))
+    model = hllm.fit(rows, loss="pseudo", select="holdout", max_order=3, **options)
+    return [model.lam, model.report.objective, model.report.incomplete, len(model.terms)]
+
+
 def held_out_gradient(**options):
     with jax.enable_x64(True):
         problem = hllm.Problem(table().iloc[:701, :8], max_order=3, loss="pseudo", **options)
@@ -50,4 +57,5 @@ if __name__ == "__main__":
         )
         own = table().iloc[:300] if process == 0 else table().iloc[300:, ::-1]
         results = {"rows": summary(hllm.fit_path(own, lams=LAMS, devices=jax.devices()))}
+        results["chosen"] = chosen(own, devices=jax.devices())
     print(json.dumps(results))

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -52,5 +53,8 @@ def test_two_processes_that_each_hold_their_own_rows(expected):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
-    for results in run([port, "0"], [port, "1"]):
-        assert_same(results["rows"], expected)
+    first, second = run([port, "0"], [port, "1"])
+    assert first == second
+    assert_same(first["rows"], expected)
+    alone = sharded_fit.chosen(sharded_fit.table(), devices=jax.devices()[:1])
+    assert first["chosen"] == pytest.approx(alone, rel=1e-3)

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, Unpack
 
-import jax
 import numpy as np
 
 from jaxhllm._util.checks import check_choice, check_count, check_number
+from jaxhllm._util.floats import working_in
 from jaxhllm._util.progress import Progress
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.choice import Chosen, by_criterion, by_held_out_score
 from jaxhllm.hierarchical.design import Design, observations_in
+from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.export import to_model
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.learner.convergence import checked
@@ -85,14 +86,16 @@ def fit(
         raise ValueError("lam, select and validation are three ways to set lam. Pass only one of them.")
 
     dataset = settings.read(table, counts, weights=weights, strata=strata, clusters=clusters)
-    held_out = None
+    held_out, devices = None, Devices(settings.devices)
+    dataset = devices.pooled(dataset) if lam is None else dataset
     if validation is not None:
         held_out = read_validation(validation, counts, dataset.variables, settings.missing, weights)
+        held_out = devices.pooled(held_out)
         dataset = _with_uncounted(dataset, held_out)
     design, selection = Design.of(dataset, **options), None
-    check_supported(design, chooses=lam is None, select=select, goal=goal, refit=refit)
+    check_supported(design, select=select, goal=goal, refit=refit)
 
-    with jax.enable_x64(True), Progress(None, shown=progress) as bar:
+    with working_in(design.options.dtype), Progress(None, shown=progress) as bar:
         if lam is None:
             lam, selection, state = _choose_lam(design, dataset, held_out, select, folds, bar.describe)
             state = state.on_all_rows()
@@ -116,15 +119,11 @@ def fit(
     return Model(model.variables, model.factors, replace(model.report, selection=selection))
 
 
-def check_supported(
-    design: Design, *, chooses: bool, goal: Goal, select: Select = "auto", refit: bool = False
-) -> None:
+def check_supported(design: Design, *, goal: Goal, select: Select = "auto", refit: bool = False) -> None:
     """Refuse keywords that the design's loss, penalty or devices cannot serve."""
     by_bic, tests_terms = select in ("bic", "ebic"), goal == "structure" or refit
-    if design.data.devices.across_processes and (chooses or tests_terms):
-        raise ValueError(
-            "Across processes, fit needs a lam, and can neither prune nor refit. Pass lam alone."
-        )
+    if design.data.devices.spans_processes and tests_terms:
+        raise ValueError("Across processes, fit can neither prune nor refit. Leave out goal and refit.")
     if refit and design.tally is not None:
         raise ValueError("refit takes every penalty off, and a tally needs its prior. Pass only one of them.")
     if by_bic and not design.penalty.sparse:

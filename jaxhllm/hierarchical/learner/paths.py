@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Unpack
 
-import jax
-
 from jaxhllm._util.checks import check_count
+from jaxhllm._util.floats import working_in
 from jaxhllm._util.progress import Progress
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, TableLike
@@ -118,7 +117,7 @@ def _path(design: Design, grid: Grid, progress: bool | None, batch_size: int, de
         bar.advance()
         return state, to_model(state.iterates[0])
 
-    with jax.enable_x64(True), Progress(grid.count, shown=progress) as bar:
+    with working_in(design.options.dtype), Progress(grid.count, shown=progress) as bar:
         start = initial_state(design, on_solve=bar.describe)
         lams = grid.lams(lambda: first_lam(start)).tolist()
         falling = descending(lams)

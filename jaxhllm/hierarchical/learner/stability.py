@@ -5,11 +5,11 @@ from dataclasses import replace
 from math import sqrt
 from typing import Unpack
 
-import jax
 import numpy as np
 import pandas as pd
 
 from jaxhllm._util.checks import check_choice, check_count, check_number
+from jaxhllm._util.floats import working_in
 from jaxhllm._util.messages import warn
 from jaxhllm._util.progress import Progress
 from jaxhllm.data.survey import ColumnLike
@@ -76,16 +76,16 @@ def bootstrap_terms(
     lam = None if lam is None else check_number("lam", lam)
     dataset = checked.read(table, counts, weights=weights, strata=strata, clusters=clusters)
     design = Design.of(dataset, **options)
-    if design.data.devices.across_processes:
+    if design.data.devices.spans_processes:
         raise ValueError("Processes cannot share a bootstrap. Pass jax.local_devices().")
     if goal is None:
         goal = "structure" if lam is None and design.loss.is_likelihood else "prediction"
     check_choice("goal", goal, Goal)
-    check_supported(design, chooses=lam is None, goal=goal)
+    check_supported(design, goal=goal)
     observations, random = observations_in(design, dataset), np.random.default_rng(checked.seed)
 
     selected, unconverged = Counter[Term](), 0
-    with jax.enable_x64(True), Progress(resamples, shown=progress) as bar:
+    with working_in(design.options.dtype), Progress(resamples, shown=progress) as bar:
         if lam is None:
             folds = Folds.split(observations, _FOLDS, checked.seed, "auto")
             choice = by_held_out_score(initial_state(design, folds.counts), folds)
