@@ -88,7 +88,7 @@ def test_a_default_fit_takes_float32_on_a_tpu_and_its_programs_lower(programs):
     with jax.enable_x64(True):
         model = hllm.fit(table)
     assert len(programs) >= 3
-    assert {name: faults(*call) for name, call in programs.items()} == dict.fromkeys(programs, set())
+    assert {name: faults(*call) for name, call in programs.items()} == {name: set() for name in programs}
     wide = hllm.fit(table, lam=model.lam, dtype="float64")
     assert (model.terms, model.lam) == (wide.terms, wide.lam)
     assert model.report.objective == pytest.approx(wide.report.objective, rel=1e-6)
@@ -100,7 +100,7 @@ def test_the_programs_of_a_wide_path_with_gaps_lower_too(programs):
     path = hllm.fit_path(table.assign(x5=table["x5"].mask(table.index < 9)), lams=[0.2, 0.1])
     assert ("x0", "x1", "x2") in path[1].terms
     assert len(programs) >= 3
-    assert {name: faults(*call) for name, call in programs.items()} == dict.fromkeys(programs, set())
+    assert {name: faults(*call) for name, call in programs.items()} == {name: set() for name in programs}
 
 
 def test_each_fault_is_noticed():
