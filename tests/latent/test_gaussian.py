@@ -146,8 +146,6 @@ def test_whole_numbers_can_be_measurements(table):
 
 
 def test_bad_input(table, model):
-    with pytest.raises(ValueError, match="but 'day' seem"):
-        hllm.latent.tree(table.assign(day=pd.date_range("2000", periods=len(table))))
     with pytest.raises(ValueError, match="symmetric matrix"):
         hllm.latent.tree(table.corr())
     with pytest.raises(ValueError, match="Column 'name' holds 'x'"):

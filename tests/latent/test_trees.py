@@ -30,7 +30,7 @@ def table():
 
 
 def test_each_repeat_of_a_row_draws_its_hidden_nodes_afresh(table):
-    rows = read_rows(table.iloc[:, :3], None, "use", 1.0)[1]
+    rows = read_rows(table.iloc[:, :3], None, "use", {}, 1.0)[1]
     fit = rows.fit(planted.topology(3, [(0, 3), (1, 3), (2, 3)], np.full(3, 0.3)), EMOptions())
     repeats = replace(rows, values=np.tile([0, 1, 0], (4000, 1)), counts=np.ones(4000))
     drawn = repeats.completed([0, 1, 2], fit, np.random.default_rng(0)).values[:, 3]
