@@ -70,9 +70,8 @@ def find_codes(
         # A spike, such as a count's zeros, differs from its neighbours in a measurement too.
         ordinary = ~find_spikes(counts / max(counts.sum(), 1)) & (counts >= _FEWEST_FOR_FEW)
         parts = [np.zeros((3, 0))]
-        for other in np.argsort(abs(np.arange(len(variables)) - column), kind="stable")[
-            1 : _MOST_COLUMNS + 1
-        ]:
+        nearest = np.argsort(abs(np.arange(len(variables)) - column), kind="stable")
+        for other in nearest[1 : _MOST_COLUMNS + 1].tolist():
             size = variables.sizes[other]
             if other not in functions:
                 shares = smoothed_frequencies(variables.frequencies[variables.names[other]])

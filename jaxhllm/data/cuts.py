@@ -52,12 +52,12 @@ def bin_starts(
     cumulative = (np.append(0, weights.cumsum()) / weights.sum()).round(12).clip(0, 1)
     shares, seen = np.diff(cumulative), np.append(0, observations.cumsum())
     if fine_tails:
-        cumulative = np.interp(cumulative, *_NORMAL_SHARES)
+        cumulative = np.interp(cumulative, _NORMAL_SHARES[0], _NORMAL_SHARES[1])
     large = shares >= _SPIKE_SHARE if fine_tails else False
     spikes = np.flatnonzero((large | (np.diff(cumulative) >= 1 / bins)) & (observations >= _FEWEST_IN_SPIKE))
     spikes = spikes[np.argsort(-shares[spikes], kind="stable")[: (bins - 1) // 2]]
     alone = np.append(spikes, np.flatnonzero(infinite))
-    borders = np.unique([0, *alone, *(alone + 1), len(weights)])
+    borders = np.unique(np.hstack([0, alone, alone + 1, len(weights)]))
 
     masses, allotted = np.diff(cumulative[borders]), np.ones(len(borders) - 1, int)
     most = np.minimum(np.diff(borders), np.diff(seen[borders]) // FEWEST_IN_BIN)

@@ -211,7 +211,7 @@ def _as_numbers(tally: Tally) -> Tally:
     if tally.scale is not None:
         return tally if labels is None else replace(tally, labels=labels, dtype=labels.dtype)
     labels = pd.Index(np.asarray(tally.labels, object), tupleize_cols=False)
-    numbers = pd.to_numeric(labels.map(str), errors="coerce")
+    numbers = pd.Index(pd.to_numeric(pd.Series(labels).map(str), errors="coerce"))
     if numbers.hasnans:
         raise ValueError(
             f"Column {tally.name!r} is in numeric=, but holds {listed(labels[numbers.isna()], 3)}. Replace what "

@@ -1,7 +1,7 @@
 """The order of a column of text that is declared ordinal. The alphabet would put "high" before "low"."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from jaxhllm.data.spelling import folded
 
@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"(?:(?<![\w.%])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 _BELOW = re.compile(r"[<≤]|under|below|less|fewer|up to")
 
 
-def plain_order(labels: Sequence[str]) -> list[Hashable] | None:
+def plain_order(labels: Sequence[str]) -> list[str] | None:
     """The labels in order if they are a usual scale of words, or differ in their first numbers. Otherwise None.
 
     >>> plain_order(["high", "Low", "mid"]), plain_order(["10-19", "5-9", "<5"]), plain_order(["red", "tan", "blue"])

@@ -127,21 +127,17 @@ class Scale:
 
     def values(self, numbers: Numbers) -> pd.Index:
         """The inverse of `numbers`."""
-        values = self.comparable(numbers)
-        match self.form, values:
-            case "decimal", _:
-                return pd.Index(
-                    [Decimal(f"{Decimal(str(number)):.{self.decimals}f}") for number in numbers], object
-                )
-            case "time", _:
-                return pd.Index((pd.Timestamp(0) + values).time, object)
-            case "text", pd.TimedeltaIndex():
-                return (pd.Timestamp(0) + values).strftime(self.detail)
-            case "date", pd.DatetimeIndex():
-                return pd.Index(values.date, object)
-            case "period", pd.DatetimeIndex():
+        values: Any = self.comparable(numbers)
+        if self.form in ("time", "text") and isinstance(values, pd.TimedeltaIndex):
+            values = values + pd.Timestamp(0)
+        match self.form:
+            case "decimal":
+                return pd.Index([Decimal(f"{Decimal(str(number)):.{self.decimals}f}") for number in numbers])
+            case "time" | "date":
+                return pd.Index(getattr(values, self.form))
+            case "period":
                 return values.to_period(self.detail)
-            case "text", pd.DatetimeIndex():
+            case "text":
                 return values.strftime(self.detail)
         return values
 
@@ -222,7 +218,7 @@ def _as_index(labels: Any) -> pd.Index:
     return (index.astype(object) if isinstance(index.dtype, pd.ArrowDtype) else index).infer_objects()
 
 
-def _counted(times: Any, unit: str) -> Numbers:
+def _counted(times: Any, unit: Any) -> Numbers:
     if times.hasnans:
         raise ValueError("it is no date or duration")
     try:

@@ -120,8 +120,7 @@ def _fits(batch: Factors, all_sizes: np.ndarray) -> Any:
             return (
                 _are_potentials(weights, count, order + 1)
                 and _are_potentials(bases, len(bases), 2)
-                and np.isfinite(weights).all()
-                and np.isfinite(bases).all()
+                and all(np.isfinite(np.asarray(part)).all() for part in (weights, bases))
                 and (sizes <= bases.shape[1]).all()
                 and bounds.ndim == 1
                 and _are_indices(scopes, len(bounds) - 1)
