@@ -170,6 +170,19 @@ def _tally(
     weights = column.totals(masses)
     seen = slice(None) if weights.all() else weights > 0
     rows = int(np.count_nonzero((column.cells >= 0) & (masses > 0)))
+    in_turn = observations.max() > 1 and _comes_in_turn(column.cells, len(column.labels))
     return Tally(
-        column.name, column.dtype, column.labels[seen], weights[seen], column.totals(observations)[seen], rows
+        column.name,
+        column.dtype,
+        column.labels[seen],
+        weights[seen],
+        column.totals(observations)[seen],
+        rows,
+        in_turn,
     )
+
+
+def _comes_in_turn(cells: Int[np.ndarray, " rows"], labels: int) -> bool:
+    """Whether these are the cells of one side of a complete table of several columns."""
+    run = max(int(np.argmax(cells > 0)), 1)
+    return len(cells) > labels > 0 and np.array_equal(cells, np.arange(len(cells)) // run % labels)

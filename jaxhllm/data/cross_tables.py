@@ -20,6 +20,8 @@ _HIGHEST_ANSWER = 10
 _MANY_ROWS = 30
 # More variables than this down the side would give more rows than a cross-table may have.
 _MOST_LABEL_COLUMNS = 9
+# A cross-table has a row for at least one in so many combinations of the labels down its side.
+_SPARSEST = 20
 _RESPONDENTS = re.compile(
     r"(.*[ _.])?id|person|subject|respondent|participant|patient|student|user|case|rater|name", re.IGNORECASE
 )
@@ -129,7 +131,8 @@ def _has_sides(labels: pd.Index, numbered: bool) -> bool:
     """Whether leading columns label the rows as a cross-table's do: crossed with each other, and numbers in order."""
     levels = [labels.get_level_values(level) for level in range(labels.nlevels)]
     if len(levels) > 1:
-        return not any(level.is_unique for level in levels)
+        sizes = [level.nunique() for level in levels]
+        return max(sizes) < len(labels) and prod(sizes) <= _SPARSEST * len(labels)
     return labels.dtype.kind == "O" or (
         not numbered and (labels.is_monotonic_increasing or labels.is_monotonic_decreasing)
     )

@@ -61,6 +61,8 @@ class Tally:
     observations: Float[np.ndarray, " labels"]
     rows: int
     """How many rows have a label. In a table of counts they are fewer than the observations."""
+    in_turn: bool = False
+    """Whether a table of counts runs through the labels again and again, which shows their order."""
 
     @cached_property
     def total(self) -> float:
@@ -177,8 +179,7 @@ def _ordinal(tally: Tally, order: Sequence[Hashable] | None) -> Reading:
     if tally.is_categorical and (tally.dtype.ordered or list(levels) != sorted(levels)):
         return reading
     order = plain_order(levels)
-    if order is None and tally.total > tally.rows and list(tally.labels) != sorted(levels):
-        # A table of counts lists its levels in order.
+    if order is None and tally.in_turn and list(tally.labels) != sorted(levels):
         order = list(tally.labels) if len(tally.labels) == len(levels) else None
     if order is None:
         raise ValueError(

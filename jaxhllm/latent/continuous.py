@@ -124,8 +124,10 @@ class GaussianRows:
         return replace(self, values=np.hstack([self.values, drawn.T]))
 
 
-def measured_columns(frame: pd.DataFrame, counts: CountsLike, kinds: KindKeywords) -> pd.DataFrame | None:
-    """The frame without its IDs if all its other columns hold measurements, and else None."""
+def measured_columns(
+    frame: pd.DataFrame, counts: CountsLike, kinds: KindKeywords
+) -> tuple[pd.DataFrame, dict[Hashable, str]] | None:
+    """The frame without its IDs, and why those are left out. None unless all other columns hold measurements."""
     declarations, columns = Declarations.of(kinds), split_counts(frame, counts)[0]
     keywords = declarations.by_column(list(columns))[0]
     ignored, measured = reasons_to_ignore(columns, declarations), False
@@ -140,7 +142,7 @@ def measured_columns(frame: pd.DataFrame, counts: CountsLike, kinds: KindKeyword
     if not measured:
         return None
     warn_of_guesses(ignored, [])
-    return frame.drop(columns=list(ignored))
+    return frame.drop(columns=list(ignored)), ignored
 
 
 def read_measurements(

@@ -1,5 +1,7 @@
 """Latent trees from a table."""
 
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, Unpack
 
 import pandas as pd
@@ -71,7 +73,7 @@ def tree(
     search = TreeSearch(method=method, shortest=shortest, max_hidden=max_hidden, options=options)
     frame, sizes = as_frame(table), check_sizes("states", states, 2)
     if states is None and (measured := measured_columns(frame, counts, kinds)) is not None:
-        return _gaussian_tree(measured, counts, missing, search)
+        return _gaussian_tree(*measured, counts, missing, search)
     dataset, rows = read_rows(table, counts, missing, kinds, smoothing)
     choice, details = search.fit(rows, dataset.variables.names, sizes, select)
     best = choice.state[choice.best]
@@ -109,15 +111,20 @@ def gaussian_tree(
     """
     options = EMOptions(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
     search = TreeSearch(method=method, shortest=shortest, max_hidden=max_hidden, options=options)
-    return _gaussian_tree(table, counts, missing, search)
+    return _gaussian_tree(table, {}, counts, missing, search)
 
 
 def _gaussian_tree(
-    table: TableLike, counts: CountsLike, missing: MissingPolicy, search: TreeSearch
+    table: TableLike,
+    ignored: dict[Hashable, str],
+    counts: CountsLike,
+    missing: MissingPolicy,
+    search: TreeSearch,
 ) -> GaussianTree:
     names, rows, incomplete = read_measurements(table, counts, missing)
     fit = rows.fit(search.skeleton(rows, rows.distances()).topology(names), search.options)
-    return fit.model(report("gaussian_tree", fit, {"method": search.method}, {}, incomplete, missing))
+    record = report("gaussian_tree", fit, {"method": search.method}, {}, incomplete, missing)
+    return fit.model(replace(record, ignored=ignored))
 
 
 def distances(
@@ -145,7 +152,7 @@ def distances(
     0.6931
     """
     if states is None and (measured := measured_columns(as_frame(table), counts, kinds)) is not None:
-        names, measurements, _ = read_measurements(measured, counts, missing)
+        names, measurements, _ = read_measurements(measured[0], counts, missing)
         matrix = measurements.distances().matrix
     else:
         check_count("states", 2 if states is None else states, 2)

@@ -4,7 +4,7 @@ Every release must open the files in tests/io/saved, so the names below, and the
 reports, can be added to but never changed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -56,7 +56,7 @@ def model_parts(
             "report": encode(report, Report),
         }
         if variables.ignored:
-            sections["ignored"] = [[encode(name), reason] for name, reason in variables.ignored.items()]
+            sections["ignored"] = encode(dict(variables.ignored))
         if len(hidden := hidden_of(variables)):
             sections["hidden"] = encode_variables(hidden)
         _check(variables, batches)
@@ -71,7 +71,7 @@ def model_parts(
 def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report]:
     """The parts of a saved model, whole and consistent."""
     require_known(archive.sections, ("variables", "ignored", "hidden", "factors", "report"), "the section")
-    ignored = {decode(name): str(reason) for name, reason in archive.sections.get("ignored", ())}
+    ignored = read_ignored(archive)
     variables = replace(decode_variables(archive.sections["variables"]), ignored=ignored)
     if "hidden" in archive.sections:
         variables = with_hidden(variables, decode_variables(archive.sections["hidden"]))
@@ -86,6 +86,11 @@ def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report
     report = decode(archive.sections["report"], Report)
     require(isinstance(report, Report), "it has no report")
     return variables, tuple(factors), report
+
+
+def read_ignored(archive: Archive) -> dict[Hashable, str]:
+    """The columns that were left out, each with the reason."""
+    return dict(decode(archive.sections.get("ignored")) or {})
 
 
 def _member(index: int, field: str) -> str:

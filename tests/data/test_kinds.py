@@ -118,6 +118,15 @@ def test_an_ordinal_column_takes_the_plain_order_of_its_labels(order):
     assert read(pd.DataFrame({"v": order[::-1] * 9}), ordinal="v").variables.levels == (tuple(order),)
 
 
+def test_a_table_of_counts_shows_an_order_unless_it_is_sorted_by_count():
+    order = ("well", "ill", "dead")
+    cells = pd.MultiIndex.from_product([[0, 1], order], names=["dose", "state"]).to_frame(index=False)
+    cells["count"] = [5, 9, 7, 3, 2, 8]
+    assert read(cells, "count", ordinal="state").variables.levels[1] == order
+    with pytest.raises(ValueError, match="do not show their order"):
+        read(cells.sort_values("count"), "count", ordinal="state")
+
+
 def test_any_other_order_is_given():
     table = pd.DataFrame({"v": ["1 month", "2 weeks", "3 years"] * 9})
     with pytest.raises(ValueError, match="do not show their order"):
@@ -241,7 +250,7 @@ def test_graph_learners_take_a_raw_table_in_few_bins(name, chain):
 
 
 @pytest.mark.filterwarnings("ignore:Left out")
-def test_compared_and_latent_models_take_raw_rows(chain):
+def test_compared_and_latent_models_take_raw_rows(chain, tmp_path):
     best = hllm.graphs.compare(chain, ["chow_liu"]).models["chow_liu"]
     for model in (
         best,
@@ -251,4 +260,6 @@ def test_compared_and_latent_models_take_raw_rows(chain):
         assert model.kinds == {"a": "numeric", "b": "numeric", "c": "nominal"}
         assert model.log_prob(chain).mean() > -np.log(4 * 4 * 2) + 0.2
     assert list(hllm.latent.distances(chain, ignore="c")) == ["a", "b"]
-    assert isinstance(hllm.latent.tree(chain, ignore="c"), hllm.latent.GaussianTree)
+    hllm.latent.tree(chain, ignore="c").save(tmp_path / "tree")
+    tree = hllm.load(tmp_path / "tree")
+    assert (type(tree), list(tree.report.ignored)) == (hllm.latent.GaussianTree, ["rownames", "c"])

@@ -352,6 +352,7 @@ def test_the_file_of_format_1_opens_whole():
         (type(label), label) for label in dict.fromkeys(LABELS)
     ]
     assert repr(report) == repr(REPORT)
+    assert (set(variables.kinds), variables.bins, report.ignored) == ({"nominal"}, {}, {})
 
     energy = np.zeros(variables.sizes)
     for scope, table in unpack_tables(factors, variables.sizes):
