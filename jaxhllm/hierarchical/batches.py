@@ -1,6 +1,8 @@
 """Solve one working set for a batch of lams, folds or resamples. Each member has its own rows and start."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -40,6 +42,13 @@ def batch_size_for_resamples(design: Design) -> int:
     return 1 if jax.default_backend() == "cpu" or design.data.devices.mesh else batch_size_that_fits(design)
 
 
+def threads_for(design: Design) -> int:
+    """How many members to solve side by side, each on a core of its own. One solve cannot keep several busy."""
+    if jax.default_backend() != "cpu" or design.data.devices.mesh:
+        return 1
+    return min(os.process_cpu_count() or 1, batch_size_that_fits(design))
+
+
 def solve_batch(
     problems: Sequence[Problem],
     lams: Sequence[float],
@@ -48,7 +57,7 @@ def solve_batch(
     feature_ridge: float,
     batched: Devices | None,
 ) -> list[Solution]:
-    """Each member's solution, on the host. They go one by one, or under one vmap on the `batched` devices."""
+    """Each member's solution, on the host. They go to a CPU's cores, or under one vmap on the `batched` devices."""
     solutions = _solve_batch(problems, lams, starts, tolerance, feature_ridge, batched)
     # Float32 would round the lams.
     return [replace(solution, lam=lam) for solution, lam in zip(solutions, lams, strict=True)]
@@ -65,7 +74,8 @@ def _solve_batch(
     one = partial(solve, tolerance=tolerance, feature_ridge=feature_ridge)
     if batched is None or len(problems) == 1:
         members = zip(problems, lams, starts, strict=True)
-        return jax.device_get([one(problem, lam, start=start) for problem, lam, start in members])
+        jobs = [partial(one, problem, lam, start=start) for problem, lam, start in members]
+        return _in_threads(jobs, threads_for(problems[0].design))
     # What all members share is passed once, so that the work on it is not repeated.
     rows = [problem.rows for problem in problems]
     shared, separate = jax.tree.map(_shared, *rows), jax.tree.map(_separate, *rows)
@@ -78,6 +88,20 @@ def _solve_batch(
         stacked = jax.device_put(stacked, NamedSharding(batched.mesh, PartitionSpec(AXIS)))
     leaves, structure = jax.tree.flatten(jax.device_get(jax.vmap(of_member)(*stacked)))
     return [jax.tree.unflatten(structure, member) for member in zip(*leaves, strict=True)]
+
+
+def _in_threads(jobs: Sequence[Callable[[], Solution]], threads: int) -> list[Solution]:
+    if min(threads, len(jobs)) == 1:
+        return jax.device_get([job() for job in jobs])
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def run(job: Callable[[], Solution]) -> Solution:
+        # JAX's contexts belong to the thread that entered them.
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.device_get(job())
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(run, jobs))
 
 
 def _shared(*values: np.ndarray) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 
@@ -28,11 +29,25 @@ def first_lam(state: FitState) -> float:
     return lam if state.design.penalty.sparse else lam / (2 * _SMALL_NORM)
 
 
+def side_by_side(state: FitState, lams: Sequence[float], size: int) -> Iterator[Iterate]:
+    """The optimum at each of these falling lams, from `size` paths that take them in turn and share a working set.
+
+    This is for a CPU, where `vmap` saves no work and would compile a second program.
+    """
+    state = state.select([0] * size)
+    for batch in batched(lams, size, strict=False):
+        state = optimize(state.select(range(len(batch))), batch)
+        yield from state.iterates
+
+
 def in_batches(state: FitState, lams: Sequence[float], size: int, devices: Devices) -> Iterator[Iterate]:
     """The optimum at each of these falling lams, solved up to `size` at a time under `vmap`.
 
     A rough fit at the last lam of each batch comes first. The batch then knows its terms, and starts near its answers.
     """
+    if min(size, len(lams)) == 1:
+        yield from side_by_side(state, lams, 1)
+        return
     batches = np.array_split(lams, -(-len(lams) // size))
     state, starts = optimize(state, lams[:1], slack=ROUGH), []
     for batch in batches:

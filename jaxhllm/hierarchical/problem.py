@@ -112,7 +112,10 @@ class Problem(eqx.Module):
         """The problem over a working set, padded so that it shares its compiled solve with others."""
         problem = object.__new__(cls)
         problem._build(design, layout, padding, design.data.rows, 0.0)
-        return problem
+        # Each member of a batch asks the kernel for its gradients, so its index tables go to the device only once.
+        objective = problem.objective
+        kernel = objective.kernel if design.data.devices.mesh else jax.device_put(objective.kernel)
+        return problem._with(objective=replace(objective, kernel=kernel))
 
     def _build(
         self, design: Design, layout: Layout, padding: Padding, rows: Rows, feature_ridge: float

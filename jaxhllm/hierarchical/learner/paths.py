@@ -1,26 +1,29 @@
 """Learn hierarchical log-linear models at many lams."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Unpack
+
+import jax
 
 from jaxhllm._util.checks import check_count
 from jaxhllm._util.floats import working_in
 from jaxhllm._util.progress import Progress
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, TableLike
-from jaxhllm.hierarchical.batches import batch_size_that_fits
+from jaxhllm.hierarchical.batches import batch_size_that_fits, threads_for
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.export import to_model
+from jaxhllm.hierarchical.iterate import Iterate
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.learner.convergence import checked
 from jaxhllm.hierarchical.options import Options
-from jaxhllm.hierarchical.path import first_lam, in_batches
+from jaxhllm.hierarchical.path import first_lam, in_batches, side_by_side
 from jaxhllm.hierarchical.state import FitState
-from jaxhllm.hierarchical.working_set import initial_state, optimize
-from jaxhllm.model.model import Model
+from jaxhllm.hierarchical.working_set import initial_state
 from jaxhllm.model.path import Path
-from jaxhllm.tuning.path import Grid, descending, follow
+from jaxhllm.tuning.path import Grid, descending
 
 
 @lists_keywords
@@ -61,7 +64,7 @@ def fit_path(
     """
     grid = Grid.of(lams, n_lams, lam_ratio)
     dataset = Options.of(options).read(table, counts, weights=weights, strata=strata, clusters=clusters)
-    return _path(Design.of(dataset, **options), grid, progress, 1, Devices(None))
+    return _path(Design.of(dataset, **options), grid, progress, partial(side_by_side, size=1))
 
 
 @lists_keywords
@@ -79,14 +82,15 @@ def sweep(
     progress: bool | None = None,
     **options: Unpack[FitKeywords],
 ) -> Path:
-    """The answers of `fit_path`, from solves that take a batch of lams at once under `vmap`.
+    """The answers of `fit_path`, from solves that take a batch of lams at once.
 
     Args:
         table: The rows, in any form that `fit` takes.
         lams: The strengths of the penalty, in any order.
         n_lams: Without `lams`, how many to take, as in `fit_path`.
         lam_ratio: Without `lams`, the last lam over the first.
-        lanes: The size of a batch. By default it is 8 on a CPU, and on an accelerator as many as fit in memory.
+        lanes: How many lams go under one `vmap`. By default an accelerator takes as many as fit in memory, and
+            a CPU takes one on each core, with no `vmap`.
         counts: A column's name, or one number for each row.
         weights: Sampling weights, as in `fit`.
         strata: The stratum of each row, as in `fit`.
@@ -108,25 +112,24 @@ def sweep(
         raise ValueError("A sweep divides its lams among one process's devices. Pass jax.local_devices().")
     dataset = Options.of(options).read(table, counts, weights=weights, strata=strata, clusters=clusters)
     design = Design.of(dataset, **options)
-    return _path(design, grid, progress, lanes or batch_size_that_fits(design) * devices.count, devices)
+    if lanes is None and devices.mesh is None and jax.default_backend() == "cpu":
+        return _path(design, grid, progress, partial(side_by_side, size=threads_for(design)))
+    size = lanes or batch_size_that_fits(design) * devices.count
+    return _path(design, grid, progress, partial(in_batches, size=size, devices=devices))
 
 
-def _path(design: Design, grid: Grid, progress: bool | None, batch_size: int, devices: Devices) -> Path:
-    def step(state: FitState, lam: float) -> tuple[FitState, Model]:
-        state = optimize(state, [lam])
-        bar.advance()
-        return state, to_model(state.iterates[0])
-
+def _path(
+    design: Design,
+    grid: Grid,
+    progress: bool | None,
+    follow: Callable[[FitState, list[float]], Iterable[Iterate]],
+) -> Path:
     with working_in(design.options.dtype), Progress(grid.count, shown=progress) as bar:
-        start = initial_state(design, on_solve=bar.describe)
+        start, models = initial_state(design, on_solve=bar.describe), []
         lams = grid.lams(lambda: first_lam(start)).tolist()
         falling = descending(lams)
-        if min(batch_size, len(falling)) == 1:
-            models = follow(step, start, falling)
-        else:
-            models = []
-            for iterate in in_batches(start, falling, batch_size, devices):
-                models.append(to_model(iterate))
-                bar.advance()
+        for iterate in follow(start, falling):
+            models.append(to_model(iterate))
+            bar.advance()
     by_lam = dict(zip(falling, checked(models, design), strict=True))
     return Path(tuple(by_lam[lam] for lam in lams))
