@@ -93,3 +93,13 @@ def test_only_smoothing_allows_an_empty_cell():
     assert hllm.graphs.chow_liu(rows).marginal([0, 1]).tolist() == pytest.approx(
         [5 / 16, 1 / 16, 5 / 16, 5 / 16]
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("smoothing", [0, 1])
+def test_a_sparse_tree_reports_the_likelihood_of_its_incomplete_rows(seed, smoothing):
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame(rng.integers(0, 4, (25, 5))).mask(rng.random((25, 5)) < 0.1 * (seed + 1))
+    model = hllm.graphs.chow_liu(rows, smoothing=smoothing)
+    assert model.log_partition() == pytest.approx(0, abs=1e-9)
+    assert model.report.log_likelihood == pytest.approx(model.log_prob(rows).sum())
