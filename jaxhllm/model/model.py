@@ -46,8 +46,13 @@ class Model(Distribution):
     """
 
     def __init__(
-        self, variables: Variables, factors: Sequence[Factors], report: Report, nodes: Variables | None = None
+        self,
+        variables: Variables,
+        factors: Sequence[Factors],
+        report: Report | None = None,
+        nodes: Variables | None = None,
     ) -> None:
+        report = report or (factors.report if isinstance(factors, FixedFactors) else NO_FIT)
         self.variables = columns_of(variables)
         self.nodes = with_hidden(self.variables, hidden_of(nodes or variables))
         self.factors = FixedFactors(factors, replace(report, ignored=dict(variables.ignored)))

@@ -11,7 +11,7 @@ from scipy.stats import norm
 
 import jaxhllm as hllm
 from jaxhllm.data.variables import Variables
-from jaxhllm.factors.tensors import pack_bases, pack_tables
+from jaxhllm.factors.tensors import ImpossibleCells, TallyFactors, pack_bases, pack_tables
 from jaxhllm.losses import kernels
 from jaxhllm.model.report import Report
 
@@ -137,3 +137,23 @@ def test_draws_of_a_pseudo_likelihood_fit_avoid_a_mode_without_rows():
     model = hllm.Model(variables, factors, replace(REPORT, loss="pseudo"))
     assert model.marginal("a", method="exact")[31] > 0.99
     assert (model.sample(500, seed=0)["a"] == 31).mean() < 0.08
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["bases", "tables"])
+def test_estimated_means_respect_a_tally_and_impossible_cells(models, kind):
+    tally = TallyFactors(np.array([[0, 1, 3]]), np.array([[0, 1, 0]]), np.array([[0.0, 1, -1, 2]]))
+    model = models[kind]
+    model = hllm.Model(
+        model.variables,
+        [*model.factors, tally, ImpossibleCells(np.array([[1, 3]]), np.array([[0, 1]]))],
+        REPORT,
+    )
+    codes, values = (
+        np.array([[-1, -1, 2, -1, 0], [1, 0, -1, -1, -1]]),
+        [np.arange(size) / size for size in SIZES],
+    )
+    found, expected = (
+        model._engine(method, 0, 200).means(codes, values).values for method in ("approximate", "exact")
+    )
+    np.testing.assert_allclose(found[codes < 0], expected[codes < 0], atol=0.02)
+    assert model.sample(300, seed=0, given={"d": 1}, method="approximate")["b"].all()
