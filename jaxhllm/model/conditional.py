@@ -214,7 +214,7 @@ class AbstractConditional(eqx.Module):
         Args:
             features: Those of one example.
             given: The codes of the labels that are known, and -1 for the others.
-            key, chains, sweeps: The annealed chains whose best state is the answer, unless `exact`.
+            key, chains, sweeps: The annealed chains from whose best state the answer is climbed to, unless `exact`.
 
         Returns:
             A code for each label.
@@ -224,7 +224,7 @@ class AbstractConditional(eqx.Module):
             return self._traceable(features).most_probable(given)
         sharp = jax.tree.map(lambda weights: _SHARPNESS * weights, self._whole(features)).traceable
         draws = sharp.sample(_key(key, features), chains, given, sweeps=sweeps)
-        return draws[jnp.argmax(sharp.energy(draws))]
+        return self._climbed(features, draws[jnp.argmax(sharp.energy(draws))], given)
 
     @partial(jit, static_argnames="sweeps")
     def sample(
@@ -243,6 +243,23 @@ class AbstractConditional(eqx.Module):
         """
         model = self._traceable(jnp.asarray(self._features(features)))
         return model.sample(key, 1, self._given(given), sweeps=None if self.exact else sweeps)[0]
+
+    def _climbed(self, features: Array, codes: Array, given: Array | None) -> Int[Array, " labels"]:
+        """Change the one label that gains most, until none does (iterated conditional modes)."""
+        fixed, features = jax.lax.stop_gradient((self, features))
+        free = (codes >= 0) & (True if given is None else given == MISSING)
+
+        def climb(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            codes, _, count = carry
+            logs = fixed._log_conditionals(features, codes.clip(0)[:, None])[..., 0]
+            gains = jnp.where(free, logs.max(axis=1) - jnp.take_along_axis(logs, codes[:, None], 1)[:, 0], 0)
+            label = jnp.argmax(gains)
+            best = jnp.where(gains[label] > 0, logs[label].argmax().astype(codes.dtype), codes[label])
+            return codes.at[label].set(best), gains[label] > 0, count + 1
+
+        # The limit ends a cycle among states that tie but for rounding.
+        start, most = (codes, jnp.array(True), jnp.int32(0)), sum(self.variables.sizes)
+        return jax.lax.while_loop(lambda carry: carry[1] & (carry[2] < most), climb, start)[0]
 
     def _whole(self, features: Array) -> Model:
         """The model in the form that is quickest to query."""

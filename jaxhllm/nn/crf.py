@@ -42,7 +42,8 @@ class CRF(AbstractConditional):
         feature_terms: Whether the terms too are linear in the features.
         method: "auto" is exact where that is quick, and otherwise uses the pseudo-likelihood and Gibbs sampling.
             "exact" and "approximate" insist on one way.
-        parameterization, penalty, order_factor, ridge: As in `jaxhllm.fit`.
+        parameterization, penalty, order_factor, ridge: As in `jaxhllm.fit`. The layer has no rows to
+            standardise by.
         dtype: That of the weights. By default it is JAX's default float.
         key: A JAX random key, for the first slopes.
 
@@ -80,6 +81,7 @@ class CRF(AbstractConditional):
     ) -> None:
         check_count("in_features", in_features, least=0)
         check_choice("method", method, Method)
+        check_choice("parameterization", parameterization, ["full", "contrast", "weighted_ising", "ising"])
         options = Options(
             parameterization=parameterization,
             penalty=penalty,

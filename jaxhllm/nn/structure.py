@@ -32,6 +32,8 @@ type Sizes = Sequence[int] | Mapping[Hashable, int | Sequence[Hashable]]
 
 # Beyond all pairs and the terms whose sub-terms are all active, one test takes candidates of this many cells.
 _AFFORDABLE_CELLS = 2**17
+# Each label and each term of an elimination adds about 80 ms to the compiling of a training step.
+_MOST_TABLES = 128
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Structure:
         longer = {tuple(sorted({*term, label})) for term in parents for label in labels} - terms
         if self._cells(longer) > _AFFORDABLE_CELLS:
             longer = {term for term in longer if active.issuperset(combinations(term, len(term) - 1))}
+        # Only a list of all states gives the exact gradient in every candidate at once.
         method = "auto" if self.exact else "approximate"
         return replace(self, method=method).with_terms(terms | longer)
 
@@ -85,7 +88,9 @@ class Structure:
     def inference(self) -> Inference:
         if self.method == "approximate":
             return "gibbs"
-        return choose_inference(self.variables.sizes, frozenset(self.terms))
+        found = choose_inference(self.variables.sizes, frozenset(self.terms))
+        slow = found == "elimination" and len(self.variables) + len(self.terms) > _MOST_TABLES
+        return "gibbs" if slow and self.method == "auto" else found
 
     @property
     def exact(self) -> bool:

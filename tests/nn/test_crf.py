@@ -23,6 +23,12 @@ HEADS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def strict_ranks():
+    with jax.numpy_rank_promotion("raise"):
+        yield
+
+
 def random_head(scale=1.0, **options):
     random = np.random.default_rng(0)
     head = hllm.nn.CRF(in_features=2, key=KEY, **options)
@@ -93,7 +99,7 @@ def test_draws_and_estimates_follow_the_distribution(method):
     def answers(head):
         draws = jax.vmap(head.sample, (None, 0))(FEATURES, keys)
         scores = jax.vmap(lambda key: head.pseudo_log_prob(FEATURES, gappy, key=key))(keys)
-        return draws, head.mode(FEATURES), jax.value_and_grad(share)(head), scores.mean()
+        return draws, head.mode(FEATURES, chains=16), jax.value_and_grad(share)(head), scores.mean()
 
     draws, mode, (value, slope), score = answers(head)
     counts = np.bincount(np.ravel_multi_index(np.transpose(draws), (2, 3, 2)), minlength=12)
@@ -117,6 +123,9 @@ def test_a_wide_layer_falls_back_and_is_exact_again_once_sparse():
     # With no terms the pseudo-likelihood is the likelihood.
     expected = head.model(FEATURES).log_prob(labels[None])[0]
     assert jax.jit(lambda head: head.log_prob(FEATURES, labels))(head) == pytest.approx(expected)
+    # One chain of one sweep is far from the mode, and the climb must do the rest.
+    mode = head.model(FEATURES).most_probable()
+    np.testing.assert_array_equal(head.mode(0.01 * FEATURES, chains=1, sweeps=1), mode)
     with pytest.raises(ValueError, match="too densely for method='exact'"):
         hllm.nn.CRF([2] * 24, 2, method="exact", key=KEY)
 
