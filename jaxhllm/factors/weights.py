@@ -54,7 +54,7 @@ def _standardized(encoding: Encoding, layout: Layout, chosen: Chosen, weights: A
     functions = [matrix[0, :, 1:] for matrix in basis.matrices]
     for index in chosen.tolist():
         term = list(layout.terms[index])
-        places = first[index] + np.arange(layout.block_sizes[index]).reshape(basis.widths[term])
+        places = first[index] + np.arange(int(layout.block_sizes[index])).reshape(basis.widths[term])
         if smooth[term].any():
             # These are packed as places, counted from one, so that traced weights need one lookup for each batch.
             in_bases.append((encoding.columns[term].tolist(), places + 1))

@@ -73,11 +73,13 @@ def _potentials(
         return main_factors(effects), *term_factors(encoding, layout, weights)
     norms, kept = layout.block_norms(params), set(kept)
     chosen = [index for index, term in enumerate(layout.terms) if norms[index] or term in kept]
-    tables = [([column], effects[column, :size]) for column, size in enumerate(encoding.variables.sizes)]
-    others = []
+    tables = [
+        ([column], np.asarray(effects)[column, :size]) for column, size in enumerate(encoding.variables.sizes)
+    ]
+    others: list[Factors] = []
     for batch in term_factors(encoding, layout, weights, np.array(chosen, np.int64)):
         if isinstance(batch, TableFactors):
-            tables += zip(batch.variables.tolist(), batch.tables, strict=True)
+            tables += zip(batch.variables.tolist(), np.asarray(batch.tables), strict=True)
         else:
             others.append(batch)
     return *pack_tables(tables), *others

@@ -63,12 +63,23 @@ class AbstractConditional(eqx.Module):
     A label's code is its place among its levels. Compiled code cannot raise, so one out of range gives NaN.
     """
 
-    variables: eqx.AbstractVar[Variables]
-    in_features: eqx.AbstractVar[int]
-    inference: eqx.AbstractVar[Inference]
-
     # `jax.jit` hashes a bound method together with its object, and arrays have no hash.
     __hash__ = object.__hash__
+
+    @property
+    @abstractmethod
+    def variables(self) -> Variables:
+        """The labels and their levels."""
+
+    @property
+    @abstractmethod
+    def in_features(self) -> int:
+        """The length of one example's features."""
+
+    @property
+    @abstractmethod
+    def inference(self) -> Inference:
+        """How the queries are answered."""
 
     @abstractmethod
     def _main_effects(self, features: Any) -> Float[AnyArray, "labels levels"]:
@@ -317,15 +328,15 @@ class ConditionalModel(AbstractConditional):
     __hash__ = object.__hash__
 
     @property
-    def variables(self) -> Variables:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def variables(self) -> Variables:
         return self.intercept.variables
 
     @property
-    def in_features(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def in_features(self) -> int:
         return len(self.main_slopes)
 
     @property
-    def inference(self) -> Inference:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def inference(self) -> Inference:
         return choose_inference(self.variables.sizes, frozenset(scopes(self.intercept.factors)))
 
     def _main_effects(self, features: Any) -> Float[AnyArray, "labels levels"]:

@@ -233,7 +233,9 @@ class Traceable:
             uniforms = jax.random.uniform(jax.random.fold_in(key, step), states.shape, dtype)
             power = jnp.minimum(1, 2 * (step + 1) / (sweeps if start is None else 1)).astype(dtype)
             if graph.basis_terms:
-                return chains._replace(states=sweep_in_turn(graph, chains.states, free, power, uniforms))
+                return chains._replace(
+                    states=sweep_in_turn(graph, jnp.asarray(chains.states), free, power, uniforms)
+                )
             return sweep(colours, values, chains, free, base, power, uniforms)
 
         return jax.lax.fori_loop(0, sweeps, advance, Chains(states, zeros, zeros)).states.T
@@ -319,7 +321,7 @@ class Traceable:
             self._possible(codes, eliminated.result), states.at[np.array(found.order)].set(drawn).T, MISSING
         )
 
-    def _possible(self, codes: Int[AnyArray, "1 variables"], logs: Array) -> Array:
+    def _possible(self, codes: Int[AnyArray, "1 variables"], logs: AnyArray) -> Array:
         """Whether the evidence is in range and has a positive probability."""
         return self._in_range(codes, MISSING)[0] & (logs.max() + self._graph.energy(codes)[0] > -jnp.inf)
 

@@ -102,15 +102,15 @@ class CRF(AbstractConditional):
         self.weights = jnp.zeros(len(self.structure.layout.block), dtype)
 
     @property
-    def variables(self) -> Variables:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def variables(self) -> Variables:
         return self.structure.variables
 
     @property
-    def in_features(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def in_features(self) -> int:
         return self.slopes.shape[1]
 
     @property
-    def inference(self) -> Inference:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def inference(self) -> Inference:
         return self.structure.inference
 
     @property

@@ -16,7 +16,7 @@ from jaxhllm.data.variables import MAX_LEVELS, Variables
 from jaxhllm.factors.encoding import Encoding
 from jaxhllm.factors.layout import Layout, Parameterization
 from jaxhllm.factors.term_arrays import TermArray
-from jaxhllm.factors.terms import Term, all_terms, closure, in_order, sum_of_products
+from jaxhllm.factors.terms import Term, all_terms, closure, faces, in_order, sum_of_products
 from jaxhllm.hierarchical.limits import MAX_CELLS
 from jaxhllm.inference.engine import Method
 from jaxhllm.losses.exact import Exact
@@ -79,7 +79,7 @@ class Structure:
         parents = [term for term in active if len(term) < self.max_order]
         longer = {tuple(sorted({*term, label})) for term in parents for label in labels} - terms
         if self._cells(longer) > _AFFORDABLE_CELLS:
-            longer = {term for term in longer if active.issuperset(combinations(term, len(term) - 1))}
+            longer = {term for term in longer if set(faces(term)) <= active}
         # Only a list of all states gives the exact gradient in every candidate at once.
         method = "auto" if self.exact else "approximate"
         return replace(self, method=method).with_terms(terms | longer)

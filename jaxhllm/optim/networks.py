@@ -82,7 +82,7 @@ def adam(
     plain = optax.adam(learning_rate, b1, b2, eps)
     proximal = Adam(learning_rate if term_learning_rate is None else term_learning_rate, b1, b2, eps)
 
-    def init(params: Any) -> NetworkState:
+    def init(params: Any) -> Any:
         layers, others = _split(params)
         if not layers:
             raise ValueError("The params hold no nn.CRF, so there is nothing to penalise. Use optax.adam.")
@@ -92,23 +92,25 @@ def adam(
             states.append(LayerState(first, structure))
         return NetworkState(plain.init([leaves[place] for place in others]), tuple(states))
 
-    def update(gradients: Any, state: NetworkState, params: Any = None) -> tuple[Any, NetworkState]:
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if params is None:
             raise ValueError("The proximal step needs the params. Pass them to update.")
-        (layers, others), (leaves, tree), states = _split(gradients), jax.tree.flatten(gradients), []
+        (layers, others), (leaves, tree), states = _split(updates), jax.tree.flatten(updates), []
         if [structure for structure, _ in layers] != [own.structure for own in state.layers]:
             raise ValueError(
                 "The state is that of other terms. Change terms with optim.grow, or call init again."
             )
         changes, plain_state = plain.update([leaves[place] for place in others], state.plain)
-        updates = dict(enumerate(leaves)) | dict(zip(others, jax.tree.leaves(changes), strict=True))
+        by_place = dict(enumerate(leaves)) | dict(zip(others, jax.tree.leaves(changes), strict=True))
         for (structure, place), own, layer in zip(layers, state.layers, layers_in(params), strict=True):
             if own.adam is not None and place is not None:
-                penalized = _penalized(structure, at_step(lam, own.adam.count))
-                updates[place], following = proximal.update(penalized, leaves[place], own.adam, layer.weights)
+                penalized = _penalized(structure, at_step(lam, own.adam.step))
+                by_place[place], following = proximal.update(
+                    penalized, leaves[place], own.adam, layer.weights
+                )
                 own = LayerState(following, structure)
             states.append(own)
-        return jax.tree.unflatten(tree, list(updates.values())), NetworkState(plain_state, tuple(states))
+        return jax.tree.unflatten(tree, list(by_place.values())), NetworkState(plain_state, tuple(states))
 
     return optax.GradientTransformation(init, update)
 

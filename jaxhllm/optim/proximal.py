@@ -62,7 +62,7 @@ class Penalized(NamedTuple):
 
 
 class AdamState(NamedTuple):
-    count: Int[Array, ""]
+    step: Int[Array, ""]
     age: Params
     """The steps since each weight's term was added."""
     mean: Params
@@ -74,9 +74,8 @@ class AdamState(NamedTuple):
 
     @classmethod
     def first(cls, penalized: Penalized, params: Params) -> AdamState:
-        return cls(
-            jnp.int32(0), *(jnp.zeros_like(params) for _ in range(5)), penalized.first_estimates(params)
-        )  # pyright: ignore
+        age, mean, square, largest, subgradient = (jnp.zeros_like(params) for _ in range(5))
+        return cls(jnp.int32(0), age, mean, square, largest, subgradient, penalized.first_estimates(params))
 
 
 class Adam(NamedTuple):
@@ -95,9 +94,9 @@ class Adam(NamedTuple):
     def update(
         self, penalized: Penalized, gradient: Params, state: AdamState, params: Params
     ) -> tuple[Params, AdamState]:
-        count = jnp.asarray(optax.safe_increment(state.count))
+        count = jnp.asarray(optax.safe_increment(state.step))
         if not len(params):
-            return gradient, state._replace(count=count)
+            return gradient, state._replace(step=count)
         age = state.age + 1
         mean, square = (
             decay * moment + (1 - decay) * value
@@ -107,7 +106,7 @@ class Adam(NamedTuple):
             )
         )
         largest = jnp.maximum(state.largest_square, penalized.shared_by_blocks(square / (1 - self.b2**age)))
-        rate, memory = at_step(self.learning_rate, state.count), jnp.minimum(age, _MEMORY)
+        rate, memory = at_step(self.learning_rate, state.step), jnp.minimum(age, _MEMORY)
         steps = (rate * memory / (jnp.sqrt(largest) + self.eps)).astype(params.dtype)
         residual = mean / (1 - self.b1**age) + state.subgradient
         moved = params + steps * (state.subgradient - residual / memory)

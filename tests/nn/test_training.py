@@ -72,7 +72,7 @@ def test_growth_finds_a_pure_triple_and_keeps_the_state():
     assert (0, 1, 2) in grown[0].terms
     assert grown[1].terms == [(0, 3)]
     place, before, after = grown[0].terms.index((0, 3)), state[1].layers[0].adam, kept[1].layers[0].adam
-    assert (after.count, after.square[place]) == (100, before.square[0])
+    assert (after.step, after.square[place]) == (100, before.square[0])
     assert kept[2].trace[0].weights[place] == state[2].trace[0].weights[0]
     assert eqx.tree_equal(kept[1].plain, state[1].plain)
 
