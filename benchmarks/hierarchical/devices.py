@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -28,15 +29,7 @@ from benchmarks.harness import timed
 from benchmarks.hierarchical.planted import planted
 
 # Those that work the device hardest come first, in case time runs out.
-TESTS = [
-    "tests/hierarchical",
-    "tests/nn",
-    "tests/losses",
-    "tests/solvers",
-    "tests/model",
-    "tests/inference",
-    "tests",
-]
+FIRST_TESTS = ["hierarchical", "nn", "losses", "solvers", "model", "inference", "conditional"]
 # The workloads may take this share of the time.
 WORKLOADS_SHARE = 0.55
 
@@ -69,8 +62,7 @@ def solve() -> Jobs:
 
 
 def exact() -> Jobs:
-    table = planted(5000, 16)[0]
-    yield from sweeps("5,000 x 16, exact", table, 0.004)
+    yield from sweeps("5,000 x 16, exact", planted(5000, 16)[0], 0.004)
 
 
 def pseudo() -> Jobs:
@@ -122,11 +114,14 @@ def counting() -> Iterator[dict[str, int]]:
         counts["compilations"] += event.endswith("backend_compile_duration")
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    with tempfile.TemporaryFile() as log, jax.transfer_guard("log_explicit"):
+    with tempfile.TemporaryFile() as log:
+        # Unlike its context, the setting reaches other threads.
+        jax.config.update("jax_transfer_guard", "log_explicit")
         os.dup2(log.fileno(), 2)
         try:
             yield counts
         finally:
+            jax.config.update("jax_transfer_guard", "allow")
             os.dup2(stderr, 2)
             jax.monitoring.unregister_event_duration_listener(listen)
         log.seek(0)
@@ -153,10 +148,7 @@ def measure(name: str) -> None:
 def in_time(command: list[str], deadline: float, **environment: str) -> tuple[list[str], bool]:
     """The lines that a command printed until it ended or was interrupted, and whether it succeeded."""
     # Several processes share the device, so none may take its memory in advance.
-    environment = {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-    } | environment
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen([sys.executable, *command], stdout=output, env=os.environ | environment)
         for stop, until in ((signal.SIGINT, deadline - 15), (signal.SIGTERM, deadline)):
@@ -170,7 +162,9 @@ def in_time(command: list[str], deadline: float, **environment: str) -> tuple[li
 
 def print_workload(name: str, deadline: float, *, on_cpu: bool = False) -> bool:
     command = ["-m", __spec__.name, "--measure", name, *["--two-cores"] * on_cpu]
-    lines, succeeded = in_time(command, deadline, **{"JAX_PLATFORMS": "cpu"} if on_cpu else {})
+    lines, succeeded = in_time(
+        command, deadline, JAX_ENABLE_COMPILATION_CACHE="false", **{"JAX_PLATFORMS": "cpu"} if on_cpu else {}
+    )
     for row in map(json.loads, lines):
         print(
             f"| {row['job']}{', on two cores' * on_cpu} | {row['first']:.1f} | {row['warm']:.2f} "
@@ -184,7 +178,11 @@ def print_workload(name: str, deadline: float, *, on_cpu: bool = False) -> bool:
 
 def print_tests(deadline: float) -> bool:
     options = ["-q", "--tb=short", "-n", "auto", "--dist", "worksteal", "--continue-on-collection-errors"]
-    lines, succeeded = in_time(["-m", "pytest", *options, *TESTS], deadline)
+    others = {path.relative_to("tests").parts[0] for path in Path("tests").rglob("test_*.py")} - {
+        *FIRST_TESTS
+    }
+    tests = [f"tests/{name}" for name in (*FIRST_TESTS, *sorted(others))]
+    lines, succeeded = in_time(["-m", "pytest", *options, *tests, "jaxhllm"], deadline)
     print("", *lines[-1:] if succeeded else lines, sep="\n")
     return succeeded
 
