@@ -1,17 +1,19 @@
 """Bases that are fitted to a column: centred and scaled under its own frequencies, and smooth if it is ordered.
 
-A column's features have a total variance of one. So a term's gradient under noise has the same expected norm
-whatever its size, and a large term needs more evidence than a small one to stand out from that.
+A column's features have a total variance of one. So under independence every term's gradient has the same
+expected norm, whatever its size and however rare its levels, and one lam means the same for all.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxhllm.data.ordering import Order
 
-ALPHA, BETA, DECAY = 0.5, 1.0, 2.0
+# A polynomial's variance falls with this power of its degree, so that a wiggle costs more than a slope.
+_SMOOTHNESS = 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,31 +24,32 @@ class Standardized:
     """The value of the constant, and then of each feature, at each level."""
 
     @classmethod
-    def nominal(cls, frequencies: Float[np.ndarray, " levels"]) -> Standardized:
-        features = _contrasts(frequencies)
-        return cls._scaled(
-            features * (features.shape[1]) ** 0, frequencies, features.shape[1] ** ((1 - BETA) / 2)
-        )
+    def nominal(cls, frequencies: Float[np.ndarray, " levels"]) -> Self:
+        """Every level's effect is penalised alike, so a rare level's is shrunk most.
+
+        >>> abs(Standardized.nominal(np.array([0.2, 0.8])).matrix[0, :, 1]).round(2).tolist()
+        [2.0, 0.5]
+        """
+        return cls._scaled(_contrasts(frequencies), frequencies)
 
     @classmethod
-    def ordered(cls, order: Order, frequencies: Float[np.ndarray, " levels"], degree: int) -> Standardized:
-        """Polynomials in the levels' scores, of which the higher cost more, and a feature for each level apart."""
+    def ordered(cls, order: Order, frequencies: Float[np.ndarray, " levels"], degree: int) -> Self:
+        """Polynomials in the levels' scores, and for each level apart a feature that counts as much as the slope."""
         smooth = order.polynomials(frequencies, degree)
-        smooth /= np.arange(1, smooth.shape[1] + 1) ** (DECAY / 2)
-        groups = np.cumsum(order.apart) * order.apart
+        smooth /= np.arange(1, smooth.shape[1] + 1) ** (_SMOOTHNESS / 2)
+        _, groups = np.unique(np.cumsum(order.apart) * order.apart, return_inverse=True)
         apart = _contrasts(np.bincount(groups, frequencies))[groups]
-        apart /= np.sqrt(frequencies @ apart**2)
-        features = np.hstack([smooth, apart])
-        return cls._scaled(features, frequencies, np.sum(frequencies @ features**2) ** ((1 - BETA) / 2))
+        return cls._scaled(np.hstack([smooth, apart / np.sqrt(frequencies @ apart**2)]), frequencies)
 
     @classmethod
-    def _scaled(cls, features: np.ndarray, frequencies: np.ndarray, more: float) -> Standardized:
-        features = features / np.sqrt(np.sum(frequencies @ features**2)) * more
+    def _scaled(
+        cls, features: Float[np.ndarray, "levels width"], frequencies: Float[np.ndarray, " levels"]
+    ) -> Self:
+        features = features / np.sqrt(np.sum(frequencies @ features**2))
         return cls(np.column_stack([np.ones(len(features)), features])[None])
 
 
 def _contrasts(frequencies: Float[np.ndarray, " levels"]) -> Float[np.ndarray, "levels levels-1"]:
-    """The principal components of the levels' indicators."""
-    indicators = (np.eye(len(frequencies)) - frequencies) * frequencies ** (-ALPHA / 2)
-    _, axes = np.linalg.eigh(indicators.T @ (frequencies[:, None] * indicators))
-    return indicators @ axes[:, :0:-1]
+    """The principal components of the levels' indicators, largest first."""
+    _, axes = np.linalg.eigh(np.diag(frequencies) - np.outer(frequencies, frequencies))
+    return axes[:, :0:-1] - frequencies @ axes[:, :0:-1]

@@ -7,23 +7,38 @@ from typing import Self
 
 import numpy as np
 
+from jaxhllm._util.compiling import round_length
 from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.terms import Term, sum_of_products
 from jaxhllm.hierarchical.design import Design
-from jaxhllm.hierarchical.limits import all_cells
+from jaxhllm.hierarchical.limits import all_cells, useful_size
 from jaxhllm.hierarchical.problem import Problem
+from jaxhllm.losses.base import NodewiseLoss
+from jaxhllm.losses.chunks import SHORT_TABLE
 
 # An outgrown capacity is multiplied by this, but gains no more spare entries than the second number.
 _GROWTH, _MOST_SPARE = 3, 2**21
-# The first capacity in params: for a table of few rows, for most tables, and for the largest.
+# The first capacity in params lies between these.
+_FEWEST_PARAMS, _MOST_PARAMS = 2**9, 2**17
 # Padding to the usual number costs a path about as much as one more compilation would.
-_FEWEST_PARAMS, _USUAL_PARAMS, _MOST_PARAMS = 2**13, 2**14, 2**17
-# A table has few rows up to this many, since useful fits have at most about four params for each.
-_FEW_ROWS = _FEWEST_PARAMS // 4
+_USUAL_PARAMS = 2**14
+# Useful fits have at most about this many params for each observation, or else little more than all pairs.
+_PARAMS_PER_OBSERVATION = 4
 # A param costs the solver about as much as this many cells of the table cost the loss.
 _CELLS_PER_PARAM = 64
 # These axes depend on the table alone.
 _TABLE_AXES = ("levels", "width", "features", "tile_height", "mains")
+# All columns are padded alike while their log-odds then take at most this many multiplications.
+_CHEAP_LOG_ODDS = 2**22
+
+
+def capacity_of_rows(design: Design, rows: int) -> int:
+    """The length that a fit pads its rows to. Short tables get one of two, unless the kernel pays for padding."""
+    if design.data.devices.mesh is not None or design.encoding.covariates is not None:
+        return design.data.padded_length
+    if rows > SHORT_TABLE or (design.uses_states and isinstance(design.loss, NodewiseLoss)):
+        return design.data.devices.padded_length(rows)
+    return SHORT_TABLE if rows > SHORT_TABLE // 4 else SHORT_TABLE // 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,27 +52,37 @@ class Capacity:
     def first(cls, design: Design) -> Self:
         """A guess at what a path will need. A wrong one costs time, and never changes the optimum."""
         encoding, basis, variables = design.encoding, design.encoding.basis, len(design.encoding.columns)
-        usual = _FEWEST_PARAMS if _has_few_rows(design) else _USUAL_PARAMS
-        budget = min(max(usual, design.data.padded_length * basis.features / _CELLS_PER_PARAM), _MOST_PARAMS)
-        budget = max(budget / encoding.copies, 256)
+        cells, pairs = all_cells(design), basis.channels * sum_of_products(basis.widths, 2)[2]
+        useful = max(_PARAMS_PER_OBSERVATION * design.data.observations, 2 * pairs)
+        affordable = max(_USUAL_PARAMS, design.data.padded_length * basis.features / _CELLS_PER_PARAM)
+        budget = min(useful, affordable, _MOST_PARAMS) / encoding.copies
         one_weight = encoding.parameterization == "ising"
         pair_size = 1 if one_weight else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)
         # A membership of a term in a group costs the solver about as much as a param, so they share the budget.
-        params = min(budget / (1 + 1 / pair_size), all_cells(design))
-        memberships = min(max(params / pair_size, budget / 8), all_cells(design))
+        params = higher = 0.75 * budget / (1 + 1 / pair_size)
+        if basis.is_standardized:
+            # A working set holds candidates that do not enter, so it needs about twice the active weights.
+            higher = 2 * useful_size(design) * (design.max_order > 2)
+            params = min(pairs, _MOST_PARAMS / (1 + 8 / pair_size)) + higher
+        params = _rounded(max(min(params, cells) + sum(basis.sizes), _FEWEST_PARAMS))
         counts = sum_of_products([1] * variables, max(design.max_order, 2))
+        memberships = params // (1 if pair_size < 3 else 2 if pair_size < 12 else 4)
         lengths = {
-            "params": params + sum(basis.sizes) + basis.tallied,
-            "entries": params * (basis.channels if one_weight else 1) + np.count_nonzero(basis.values),
-            "coefficients": params + basis.features + sum(basis.sizes),
+            "params": params + basis.tallied,
+            "entries": params * (basis.channels if one_weight else 1)
+            + (not basis.is_standardized) * np.count_nonzero(basis.values),
+            "coefficients": params + _power_of_two(max(basis.features, params / 16)),
             "centring": params * (2.5 if encoding.parameterization == "full" else 4),
-            "terms": min(max(memberships / 4, min(memberships, counts[2])), sum(counts[2:])),
-            "memberships": memberships,
-            "slabs": params / 512,
+            "terms": min(
+                max(memberships / 4, min(memberships, counts[2] + memberships / 8)), sum(counts[2:])
+            ),
+            "memberships": min(memberships, sum(count * 2**order for order, count in enumerate(counts[:12]))),
+            "slabs": _power_of_two(1 + min(higher, params) / 256) if basis.is_standardized else params / 512,
             "pair_matrix": 1,
             "depth": max(min(4, design.max_order), 2),
         }
-        lengths |= dict.fromkeys(_TABLE_AXES, 1)
+        lengths |= _table_lengths(design)
+        lengths["mains"] = min(lengths["mains"], params)
         return cls(design, {axis: max(int(length), 1) for axis, length in lengths.items()})
 
     @classmethod
@@ -74,10 +99,7 @@ class Capacity:
         return cls(design, lengths)
 
     def shrunk_to(self, terms: Sequence[Term]) -> Capacity:
-        """For many more solves of these terms. On few rows, only a capacity that is already compiled pays."""
-        if _has_few_rows(self.design):
-            first = Capacity.first(self.design)
-            return first if first.holds(terms) else self
+        """For many more solves of these terms."""
         return min(
             Capacity.just_for(self.design, terms), self, key=lambda capacity: capacity.lengths["params"]
         )
@@ -88,7 +110,7 @@ class Capacity:
         needs = {
             "terms": len(layout.terms),
             "memberships": len(layout.array.inclusions[0]),
-            "entries": len(layout.weight_entries.source) + np.count_nonzero(layout.basis.values),
+            "entries": len(layout.entries.source),
             "depth": layout.orders.max(initial=2) * (not self.design.uses_states),
         }
         return all(length <= self.lengths[axis] for axis, length in needs.items())
@@ -114,5 +136,23 @@ class Capacity:
         return length if axis == "pair_matrix" else min(_GROWTH * length, length + _MOST_SPARE)
 
 
-def _has_few_rows(design: Design) -> bool:
-    return max(design.data.observations, design.data.padded_length) <= _FEW_ROWS
+def _table_lengths(design: Design) -> dict[str, int]:
+    """A small table's columns are padded to round sizes, so that tables with other levels share its programs."""
+    basis, lengths = design.encoding.basis, dict.fromkeys(_TABLE_AXES, 1)
+    if not basis.is_standardized or design.tally:
+        return lengths
+    levels, width = _power_of_two(max(basis.sizes)), _power_of_two(basis.widths.max())
+    lengths["mains"] = _power_of_two(len(basis.sizes) * levels)
+    if len(basis.sizes) * levels * width * design.data.padded_length > _CHEAP_LOG_ODDS:
+        return lengths | {"mains": 1}
+    features = _power_of_two(max(basis.features, len(basis.sizes) * min(width, 4)))
+    return lengths | {"levels": levels, "width": width, "features": features, "tile_height": min(width, 4)}
+
+
+def _rounded(params: float) -> int:
+    """Sharing a program is worth some padding only while the solver's steps are quick."""
+    return _power_of_two(params) if params <= _USUAL_PARAMS / 2 else round_length(ceil(params))
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (ceil(least) - 1).bit_length()

@@ -1,5 +1,6 @@
 """Choose the lam of a hierarchical fit: go down the path until the score has turned."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import sqrt
 from typing import NamedTuple
@@ -7,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxhllm.hierarchical.batches import batch_size_for_resamples
-from jaxhllm.hierarchical.budget import finish_frozen, gains, over_budget
+from jaxhllm.hierarchical.keywords import FitKeywords
+from jaxhllm.hierarchical.order_factor import LEAST_FACTOR, noise_level, order_factor
 from jaxhllm.hierarchical.path import first_lam
-from jaxhllm.hierarchical.precision import ROUGH
+from jaxhllm.hierarchical.precision import SCORING
 from jaxhllm.hierarchical.scores import complexity, observed_losses
 from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import optimize
@@ -20,10 +22,12 @@ from jaxhllm.tuning.splits import Folds
 
 # Each lam is this share of the one before. Thirty of them span six powers of ten.
 _LAM_STEP, _MOST_LAMS = 0.6, 30
+# After its first lam, a path skips to this many times the lam at which independent pairs enter.
+_ABOVE_NOISE = 1.5
 # An information criterion jumps whenever a term enters, so it is given one more lam to recover.
-_HELD_OUT_TURNED, _CRITERION_TURNED = patience(2, errors=2.0), patience(3)
+_HELD_OUT_TURNED, _CRITERION_TURNED = patience(2, errors=1.0), patience(3)
 # The path also ends when the next lam promises less than this share of the score's standard error.
-_SMALL_GAIN = 0.05
+_SMALL_GAIN = 0.1
 
 
 class Chosen(NamedTuple):
@@ -33,66 +37,81 @@ class Chosen(NamedTuple):
     """The rough fits at `lam`, from which to go on."""
 
 
-def by_held_out_score(state: FitState, folds: Folds) -> Chosen:
+def keywords_for_choosing(keywords: FitKeywords) -> tuple[FitKeywords, bool]:
+    """With no lam given, the basis is ours to choose too, unless the caller has. So may the order factor be."""
+    if keywords.get("parameterization") not in (None, "auto", "standardized"):
+        return keywords, False
+    chosen: FitKeywords = {**keywords, "parameterization": "standardized"}
+    tunes_factor = keywords.get("order_factor") is None and keywords.get("penalty") in (None, "hierarchical")
+    return ({**chosen, "order_factor": LEAST_FACTOR} if tunes_factor else chosen), tunes_factor
+
+
+def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = False) -> Chosen:
     """`state` is initial, with a member for each of `folds.counts`: all training rows, and then each fold's."""
     design, count = state.design, len(folds.tests)
     batched = design.data.devices if count <= batch_size_for_resamples(design) else None
     # The best lam falls with the root of the rows, so a fold gets the lam that stands for the table's.
     stretch = sqrt(folds.counts[0].sum() / np.mean([counts.sum() for counts in folds.counts[1:]]))
     weights = np.concatenate(folds.tests) / np.sum(folds.tests)
+    # Where the observations are clustered or weighted, the folds know how many they are worth.
+    observations = folds.scored * folds.whole.sum() / np.sum(folds.tests)
 
     def evaluate(state: FitState, lam: float) -> tuple[FitState, Losses]:
-        state, losses = observed_losses(optimize(state, [lam * stretch] * count, slack=ROUGH))
+        if tunes_factor:
+            state = _with_factor(state, lam * stretch, observations / stretch**2)
+        state, losses = observed_losses(optimize(state, [lam * stretch] * count, slack=SCORING))
         return state, np.concatenate(losses)[weights > 0]
 
     start = replace(state.select(range(1, count + 1)), batched=batched)
-    return _descend(
-        Choice(start, weights[weights > 0], folds.scored), evaluate, first_lam(state), folds.method
+    # The best lam lets in some pairs that are only noise, so there is no need to try those far above that.
+    known_noise = design.encoding.basis.is_standardized and design.loss.is_likelihood and tunes_factor
+    lams = _lams(
+        first_lam(state), _ABOVE_NOISE * noise_level(design, observations, 2) if known_noise else np.inf
     )
+    return _descend(Choice(start, weights[weights > 0], folds.scored), evaluate, lams, folds.method)
 
 
-def by_criterion(state: FitState, method: str, observations: float) -> Chosen:
+def by_criterion(state: FitState, method: str, observations: float, *, tunes_factor: bool) -> Chosen:
     """`state` is initial, and `method` is "bic" or "ebic"."""
     design = state.design
 
     def evaluate(state: FitState, lam: float) -> tuple[FitState, float]:
-        state, (losses,) = observed_losses(optimize(state, [lam], slack=ROUGH))
+        state = _with_factor(state, lam, observations) if tunes_factor else state
+        state, (losses,) = observed_losses(optimize(state, [lam], slack=SCORING))
         cost = complexity(design, state.active, observations, extended=method == "ebic")
         return state, float(np.average(losses, weights=design.data.rows.counts)) + cost
 
-    return _descend(Choice(state), evaluate, first_lam(state), method)
+    return _descend(Choice(state), evaluate, _lams(first_lam(state), np.inf), method)
 
 
-def _descend(choice: Choice[FitState], evaluate: Evaluate[FitState], lam: float, method: str) -> Chosen:
+def _with_factor(state: FitState, lam: float, observations: float) -> FitState:
+    factor = order_factor(state.iterates[0], lam, observations)
+    same = factor == state.design.penalty.order_factor
+    return state if same else state.with_design(state.design.with_order_factor(factor))
+
+
+def _lams(first: float, highest_second: float) -> Iterator[float]:
+    yield first
+    yield from geometric(min(first * _LAM_STEP, highest_second), _LAM_STEP, _MOST_LAMS - 1)
+
+
+def _descend(
+    choice: Choice[FitState], evaluate: Evaluate[FitState], lams: Iterator[float], method: str
+) -> Chosen:
     design, held_out = choice.state.design, method not in ("bic", "ebic")
 
-    def turned(choice: Choice[FitState]) -> bool:
+    def finished(choice: Choice[FitState]) -> bool:
         # Until a term has entered, the scores differ only by rounding.
         worse = choice.since_best > 0 and choice.state.active > design.constraints.forced
-        rule = _HELD_OUT_TURNED if held_out else _CRITERION_TURNED
-        return (worse and (rule(choice) or _saturated(choice.state))) or len(choice.candidates) >= _MOST_LAMS
+        turned = _HELD_OUT_TURNED if held_out else _CRITERION_TURNED
+        if worse and (turned(choice) or _saturated(choice.state)):
+            return True
+        return held_out and _next_gain(choice) < _SMALL_GAIN
 
-    def finished(choice: Choice[FitState]) -> bool:
-        return turned(choice) or (held_out and _next_gain(choice) < _SMALL_GAIN)
-
-    if design.options.search == "auto":
-        choice = replace(choice, state=replace(choice.state, freeze_when=over_budget))
-    choice = choice.continued(
-        evaluate,
-        geometric(
-            lam,  # Each lam is this share of the one before. Thirty of them span six powers of ten.
-            _LAM_STEP,
-            _MOST_LAMS,
-        ),
-        stop=lambda choice: finished(choice) or choice.state.search.frozen is not None,
-    )
-    if not finished(choice):
-        choice = finish_frozen(choice, evaluate, turned, _LAM_STEP, held_out=held_out)
+    choice = choice.continued(evaluate, lams, finished)
     # Go back to the best lam, but keep the latest capacity, which is compiled, and do not repeat any random draws.
-    best = replace(
-        choice.best_state, capacity=choice.state.capacity, imputer=choice.state.imputer, freeze_when=None
-    )
-    return Chosen(choice.best, choice.selection(method), best)
+    best = replace(choice.best_state, capacity=choice.state.capacity, imputer=choice.state.imputer)
+    return Chosen(choice.best, choice.selection(method), best.with_design(best.design))
 
 
 def _saturated(state: FitState) -> bool:
@@ -106,5 +125,5 @@ def _next_gain(choice: Choice) -> float:
     """What the next lam promises, in standard errors, if the gains go on shrinking as they last did."""
     if len(choice.candidates) < 4:
         return np.inf
-    (before, last), error = gains(choice, _LAM_STEP)[-2:], choice.standard_error()
+    (before, last), error = -np.diff(choice.scores[-3:]), choice.standard_error()
     return last**2 / before / error if 0 < last < before and error > 0 else np.inf

@@ -107,6 +107,10 @@ class Design:
         keywords: dict[str, Any] = {**vars(self.options), **changes}
         return Design.of(dataset, **keywords)
 
+    def with_order_factor(self, factor: float) -> Design:
+        options = replace(self.options, order_factor=factor)
+        return replace(self, options=options, penalty=options.penalty_object())
+
     @cached_property
     def max_order(self) -> int:
         columns = len(self.encoding.columns)

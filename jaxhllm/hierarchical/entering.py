@@ -79,6 +79,16 @@ def entry_lam(iterate: Iterate) -> float:
     return lam * (1 + _BOUND_ERROR)
 
 
+def steepest_triples(
+    iterate: Iterate, least: float, most: int
+) -> tuple[TermArray, Float[np.ndarray, " terms"]]:
+    """Up to `most` inactive triples whose gradients' norms are above `least`, with those norms, largest first."""
+    gradients, weights = iterate.gradients(2), np.full(len(iterate.design.encoding.columns) + 2, np.inf)
+    weights[3] = 1
+    triples = next(_failing(iterate, gradients, least, most, weights))
+    return triples, gradients.norms(triples)
+
+
 def _least_weights(design: Design) -> Float[np.ndarray, " orders"]:
     """The smallest weight that a term of each order can have. It is infinite for orders that are not allowed."""
     weights = np.full(len(design.encoding.columns) + 2, np.inf)
@@ -87,12 +97,18 @@ def _least_weights(design: Design) -> Float[np.ndarray, " orders"]:
     return weights
 
 
-def _failing(iterate: Iterate, gradients: Gradients, lam: float, wanted: int) -> Iterator[TermArray]:
+def _failing(
+    iterate: Iterate,
+    gradients: Gradients,
+    lam: float,
+    wanted: int,
+    weights: Float[np.ndarray, " orders"] | None = None,
+) -> Iterator[TermArray]:
     """The inactive candidates that fail the test by most: as many as `wanted`, then more and more, then all.
 
     The worst few usually show what enters. All must be looked at only to prove that nothing does.
     """
-    indices, ratios = gradients.above(_least_weights(iterate.design), lam)
+    indices, ratios = gradients.above(_least_weights(iterate.design) if weights is None else weights, lam)
     # Active terms are among the worst, and a term can be listed twice.
     listed = 2 * wanted + len(iterate.active)
     while True:

@@ -5,11 +5,9 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxhllm._util.compiling import round_length
 from jaxhllm.data.variables import MISSING
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.training_data import Counts
@@ -18,11 +16,11 @@ from jaxhllm.losses.imputation import resample
 from jaxhllm.losses.interface import Kernel
 from jaxhllm.losses.rows import Rows
 
-# To lower the noise of the draws, each incomplete observation is completed up to 16 times over, until the
-# copies number about 4,096. To bound the work, rows that stand for many observations share 65,536 copies.
-_MOST_COPIES_EACH, _WANTED_COPIES, _MOST_COPIES = 16, 4096, 2**16
-# A chain takes two steps for each missing cell of nine rows in ten, and at least this many.
-_FEWEST_STEPS = 8
+# To lower the noise of the draws, each incomplete observation is completed up to 8 times over, until the
+# copies number about 1,024. To bound the work, rows that stand for many observations share 65,536 copies.
+_MOST_COPIES_EACH, _WANTED_COPIES, _MOST_COPIES = 8, 1024, 2**16
+# A chain takes two steps for each missing cell of nine rows in ten, and to score them at least this many.
+_FEWEST_SCORING_STEPS = 8
 # EM is run until this share of its first error is left, or for this many rounds.
 _REMAINING_ERROR, _MOST_ROUNDS = 0.02, 40
 
@@ -60,11 +58,7 @@ class Imputer:
         copies = np.flatnonzero(incomplete).repeat(
             np.maximum(np.round(repeats * observations), 1).astype(int)
         )
-        # Further copies bring both lengths to round ones, so that similar tables share their compiled programs.
-        copies = _lengthened(copies, round_length(len(copies)))
         complete = np.flatnonzero(~incomplete)
-        if len(complete):
-            complete = _lengthened(complete, round_length(len(complete) + len(copies)) - len(copies))
 
         # Each round of EM leaves the share of the error that is missing information, for the worst pair of columns.
         lost = np.clip(1 - np.prod(1 - np.sort(gaps @ counts / counts.sum())[-2:]), 1e-3, 0.99)
@@ -100,21 +94,17 @@ class Imputer:
             completed.append(replace(rows, codes=codes, counts=self.spread(np.asarray(rows.counts))))
         return replace(self, random=random), completed
 
-    def redraw(self, members: Sequence[tuple[Kernel, np.ndarray, Rows]]) -> tuple[Self, list[Draw]]:
-        """Continue every chain under each member's kernel and coefficients."""
-        random, draws = deepcopy(self.random), []
-        steps = np.int32(max(_FEWEST_STEPS, 2 * np.quantile(self.missing.sum(axis=0), 0.9)))
+    def redraw(
+        self, members: Sequence[tuple[Kernel, np.ndarray, Rows]], *, scoring: bool = False
+    ) -> tuple[Self, list[Draw]]:
+        """Continue every chain under each member's kernel and coefficients. The losses are precise only with `scoring`."""
+        random, draws, copies = deepcopy(self.random), [], slice(self.complete, len(self.source))
+        steps = int(max(scoring * _FEWEST_SCORING_STEPS, 2 * np.quantile(self.missing.sum(axis=0), 0.9)))
         for kernel, coefficients, rows in members:
             assert isinstance(kernel, FieldKernel)
-            complete, chains = np.split(np.asarray(rows.codes), [self.complete], axis=1)
-            copies = Rows(chains, np.ones(chains.shape[1]), impossible=rows.impossible)
-            key = random.integers(2**32, size=2, dtype=np.uint32)
-            coefficients = coefficients.astype(np.float32)
-            drawn, losses = jax.device_get(resample(kernel, coefficients, copies, self.missing, key, steps))
-            draws.append(Draw(replace(rows, codes=np.hstack([complete, drawn])), losses))
+            codes, coefficients = np.array(rows.codes), coefficients.astype(np.float32)
+            codes[:, copies], losses = resample(
+                kernel, coefficients, codes[:, copies], self.missing, rows.impossible, random, steps
+            )
+            draws.append(Draw(replace(rows, codes=codes), losses))
         return replace(self, random=random), draws
-
-
-def _lengthened(rows: Int[np.ndarray, " rows"], length: int) -> Int[np.ndarray, " length"]:
-    """The rows in order, with some of them repeated at even intervals."""
-    return rows[np.arange(length) * len(rows) // length]

@@ -7,19 +7,24 @@ from math import inf
 from typing import Self
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxhllm._util.arrays import pad
-from jaxhllm._util.compiling import jit
 from jaxhllm.factors.term_arrays import Keys
 from jaxhllm.factors.terms import Term, closure
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.optimum import Solution
 from jaxhllm.hierarchical.problem import Problem, mean_loss
 from jaxhllm.hierarchical.search import Search
-from jaxhllm.losses.candidates import Gradients, GridGradients, extension_gradients, grid_gradients
+from jaxhllm.losses.candidates import (
+    Gradients,
+    GridGradients,
+    extension_gradients,
+    field_row_losses,
+    grid_gradients,
+    grid_row_losses,
+)
 from jaxhllm.losses.fields import FieldKernel
-from jaxhllm.losses.interface import Kernel
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateKernel
 
@@ -91,34 +96,42 @@ class Iterate:
         """The same weights on other rows."""
         return replace(self, problem=self.problem.with_rows(rows), _gradients={})
 
-    def within(self, search: Search) -> Iterate:
-        """The same weights under a frozen search. Terms that are not its candidates no longer count as active."""
-        active = {
-            term
-            for term in self.active
-            if len(term) <= search.complete_order or term in (search.frozen or ())
-        }
-        return replace(self, search=search, active=active, _gradients={})
+    def redrawn(self, rows: Rows) -> Iterate:
+        """Like `on`, for new draws of the missing cells. The old gradients will do to guess the next working set."""
+        return replace(self, problem=self.problem.with_rows(rows))
 
     def mean_loss(self) -> float:
-        """The loss that was minimised, in full precision."""
-        gradients = self.gradients(2) if self.search.on_grid else None
-        if isinstance(gradients, GridGradients):
+        """The loss that was minimised."""
+        design, rows = self.design, self.problem.rows
+        if self.search.on_grid:
+            gradients = self.gradients(2)
+            assert isinstance(gradients, GridGradients)
             return gradients.loss
-        return float(mean_loss(self.problem.objective, self.problem.rows, self.padded_params))
+        if design.data.rows.pseudo_count is None and rows.mesh is None:
+            # Even rows that were worked on in float32 give a mean that is right to eight digits.
+            return float(np.average(self._row_losses, weights=rows.counts))
+        return float(mean_loss(self.problem.objective, rows, self.padded_params))
 
     def row_losses(self) -> Float[np.ndarray, " rows"]:
         """The loss of each distinct row, counted or not. Where cells are imputed, of each completed row."""
-        kernel, coefficients = self.problem.objective.kernel, self.coefficients.astype(self.dtype)
-        losses = np.array(_row_losses(kernel, coefficients, self.problem.rows), float)
-        return losses if self.design.imputes else losses[: len(self.design.data.rows.counts)]
+        return (
+            self._row_losses if self.design.imputes else self._row_losses[: len(self.design.data.rows.counts)]
+        )
+
+    @cached_property
+    def _row_losses(self) -> Float[np.ndarray, " padded"]:
+        kernel, coefficients, rows = self.problem.objective.kernel, self.coefficients, self.problem.rows
+        if isinstance(kernel, StateKernel):
+            return grid_row_losses(kernel, coefficients, rows)
+        return field_row_losses(kernel, coefficients.astype(self.dtype), rows)
 
     def gradients(self, complete_order: int) -> Gradients:
         """Of all terms up to this order, and of those that add a variable to an active term. Perhaps of more."""
-        key = 0 if self.search.on_grid else complete_order
-        if key not in self._gradients:
-            self._gradients[key] = self._find_gradients(complete_order)
-        return self._gradients[key]
+        order = self.search.order_to_scan(self.active, complete_order)
+        known = max(self._gradients, default=0)
+        if known < order:
+            self._gradients[known := order] = self._find_gradients(order)
+        return self._gradients[known]
 
     def _find_gradients(self, complete_order: int) -> Gradients:
         objective, layout, rows = self.problem.objective, self.problem.layout, self.problem.rows
@@ -130,8 +143,3 @@ class Iterate:
                 return extension_gradients(kernel, layout, coefficients, rows, parents)
             kernel = StateKernel.of(kernel.loss, layout, lambda *_: objective.coefficient_count)
         return grid_gradients(kernel, layout, self.coefficients, rows)
-
-
-@jit
-def _row_losses(kernel: Kernel, coefficients: Array, rows: Rows) -> Array:
-    return kernel.row_losses(coefficients, rows)

@@ -2,12 +2,23 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from jaxhllm._util.messages import approximately
 from jaxhllm.factors.terms import Term, sum_of_products
 from jaxhllm.hierarchical.design import Design
 
 # Each cell takes about half a kilobyte, in index tables and the solver's memory.
 MAX_CELLS = 2**23
+# More weights above the pairs seldom add to a held-out score: so many for each observation, between these
+# bounds, and a few for each column.
+_PER_OBSERVATION, _USEFUL_BOUNDS, _PER_COLUMN = 2, (2**8, 2**12), 16
+
+
+def useful_size(design: Design) -> float:
+    """How many weights the terms above pairs get when no lam is given, unless they are clearly needed."""
+    by_rows = np.clip(_PER_OBSERVATION * design.data.observations, *_USEFUL_BOUNDS)
+    return design.options.effort * float(by_rows + _PER_COLUMN * len(design.encoding.columns))
 
 
 def all_cells(design: Design) -> float:

@@ -9,6 +9,8 @@ from jaxhllm.losses.base import NodewiseLoss
 
 # A rough fit has this many times the tolerance, which leaves its objective right to about four digits.
 ROUGH = 25.0
+# A fit that is only scored, so that lams can be compared, has this many times the tolerance.
+SCORING = 100.0
 # Up to this many states a step is nearly free, so the tolerance is far tighter than the objective needs.
 _FEW_STATES = 2**12
 _TIGHTEST = 1e-8
@@ -19,7 +21,7 @@ _FLOOR, _LOOSEST = 1e-6, 1e-4
 _MIXED_FLOOR = 1e-5
 _FLOAT32_TOLERANCE = 2e-5
 # Below this many cells, or states of the exact loss, float32 saves next to nothing.
-_MANY_CELLS, _MANY_STATES = 2**16, 2**18
+_MANY_CELLS, _MANY_STATES = 2**16, 2**14
 # A state costs about as much as this many multiplications in a matrix product.
 _PRODUCTS_PER_STATE = 16
 
@@ -47,8 +49,9 @@ def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dty
     if isinstance(design.loss, NodewiseLoss):
         large = cells >= _MANY_CELLS
     else:
-        # Sums over completions would often take their slow path in float32. With features each row has its states.
+        # Under a weak penalty, sums over completions would often take their slow path in float32.
+        # With features each row has its states.
         cells *= 1 if rows.covariates is None else design.data.padded_length / _PRODUCTS_PER_STATE
-        large = cells >= _MANY_STATES and rows.completions is None
+        large = cells >= _MANY_STATES and (rows.completions is None or basis.is_standardized)
     reachable = isinstance(tolerance, float) and tolerance >= _MIXED_FLOOR
     return np.dtype(np.float32) if large and reachable else dtype

@@ -1,7 +1,6 @@
 """Scores by which fits at different lams are compared. All are in nats per observation; lower is better."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from math import comb, log
 
 import numpy as np
@@ -16,13 +15,13 @@ from jaxhllm.losses.base import NodewiseLoss
 def observed_losses(state: FitState) -> tuple[FitState, list[Float[np.ndarray, " rows"]]]:
     """Each member's loss on the observed cells of every distinct row, whether or not it was trained on the row.
 
-    Scoring incomplete rows takes random draws, so the state is returned too.
+    Scoring incomplete rows takes random draws, so the state is returned too. It has them as a round of EM.
     """
     if state.imputer is None:
         return state, [iterate.row_losses() for iterate in state.iterates]
-    imputer, draws = state.imputer.redraw([iterate.parts for iterate in state.iterates])
+    imputer, draws = state.imputer.redraw([iterate.parts for iterate in state.iterates], scoring=True)
     completed = [iterate.row_losses() for iterate in state.iterates]
-    return replace(state, imputer=imputer), list(map(imputer.row_losses, completed, draws, strict=True))
+    return state.with_draws(imputer, draws), list(map(imputer.row_losses, completed, draws, strict=True))
 
 
 def complexity(design: Design, active: Collection[Term], observations: float, *, extended: bool) -> float:

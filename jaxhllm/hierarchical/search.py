@@ -1,8 +1,9 @@
 """Which terms outside the working set are tested, and so what a converged fit has proved."""
 
 from collections.abc import Set
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from itertools import compress
+from math import comb, prod
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxtyping import Bool
 
 from jaxhllm._util.messages import approximately
 from jaxhllm.factors.term_arrays import Keys, TermArray, among
-from jaxhllm.factors.terms import Term, all_terms, closure, in_order, sum_of_products
+from jaxhllm.factors.terms import Term, all_terms, in_order, sum_of_products
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.losses.states import MAX_STATES
 
@@ -22,12 +23,16 @@ class _Limits(NamedTuple):
     norms_kept: int
 
 
-# What the default search spends, and what search="global" may.
+# Ordered columns have so many terms above triples that the default search lists all only if that is this cheap.
+_CHEAP = _Limits(2e8, 2**16)
+# What the default search spends otherwise, and what search="global" may.
 _AFFORDABLE, _POSSIBLE = _Limits(5e10, 2**24), _Limits(5e12, 2**27)
 # The default search goes through all states up to this many.
 _AFFORDABLE_STATES = 2**22
 # A pass that costs no more than this many evaluations of the loss is affordable at any size.
 _AFFORDABLE_EVALUATIONS = 64
+# In the standardized basis the default search extends no term with more weights than this.
+_LARGEST_PARENT = 2**11
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +40,11 @@ class Search:
     """The *candidates* of one fit: the terms whose gradients are tested to see whether they should enter."""
 
     design: Design
-    name: Literal["boundary", "extended", "global", "frozen", "none"]
+    name: Literal["boundary", "extended", "global", "none"]
     on_grid: bool
     """Whether the gradients come from the energies of all states, which give those of every term at once."""
     complete_order: int
     """Every term up to this order is a candidate."""
-    frozen: frozenset[Term] | None = None
-    """If given, the only higher candidates."""
 
     @classmethod
     def of(cls, design: Design) -> Self:
@@ -51,8 +54,12 @@ class Search:
         grid_cells = (
             design.encoding.basis.grid_cells if rows.covariates is None and rows.mesh is None else np.inf
         )
-        on_grid = design.uses_states or grid_cells <= _AFFORDABLE_STATES
-        if asked in ("auto", "global") and (on_grid or _within(design, top, _AFFORDABLE)):
+        # A grid has a cell for each bin of an ordered column, where the fields have only its few features.
+        affordable = _AFFORDABLE_STATES * (not design.options.degree)
+        on_grid = design.uses_states or grid_cells <= affordable
+        if asked in ("auto", "global") and (
+            on_grid or _within(design, top, _CHEAP if design.options.degree and top > 3 else _AFFORDABLE)
+        ):
             return cls(design, "global", on_grid, top)
         if asked == "global":
             on_grid, columns = grid_cells <= MAX_STATES, len(design.encoding.columns)
@@ -69,11 +76,6 @@ class Search:
             design, "extended", on_grid, min(top, 3 if on_grid or _within(design, 3, _AFFORDABLE) else 2)
         )
 
-    def frozen_at(self, terms: Set[Term]) -> Search:
-        """A search over all pairs and these terms alone."""
-        frozen = frozenset(terms) | self.design.constraints.forced
-        return replace(self, name="frozen", complete_order=min(self.complete_order, 2), frozen=frozen)
-
     @property
     def proved(self) -> str:
         """Over which terms a converged fit is optimal, in words."""
@@ -84,39 +86,47 @@ class Search:
         complete = f"all terms up to order {self.complete_order}"
         if self.complete_order >= self.design.max_order:
             return complete
-        if self.frozen is not None:
-            higher = sum(len(term) > 2 for term in self.frozen)
-            return f"{complete}, and {higher} higher terms found at a larger lam" if higher else complete
         cap = "" if self.design.options.max_order is None else f" up to order {self.design.max_order}"
         if self.name == "boundary":
             return f"{complete}, and those{cap} whose sub-terms are all active"
-        return f"{complete}, and those{cap} that add one variable to an active term"
+        limited = self._limits_parents and prod(self.design.encoding.basis.widths.tolist()) > _LARGEST_PARENT
+        small = f" of up to {_LARGEST_PARENT:,} weights" if limited else ""
+        return f"{complete}, and those{cap} that add one variable to an active term{small}"
+
+    @property
+    def _limits_parents(self) -> bool:
+        return (
+            self.name == "extended"
+            and self.design.options.search == "auto"
+            and self.design.encoding.basis.is_standardized
+        )
 
     def is_candidate(self, terms: TermArray, active: Keys) -> Bool[np.ndarray, " terms"]:
-        if self.frozen is not None:
-            reached = among(terms.keys, self._frozen_keys)
-        else:
-            faces, real = among(terms.face_keys(), active), terms.real
-            reached = (faces | ~real).all(axis=1) if self.name == "boundary" else (faces & real).any(axis=1)
+        faces, real = among(terms.face_keys(), active), terms.real
+        reached = (faces | ~real).all(axis=1) if self.name == "boundary" else (faces & real).any(axis=1)
         candidate = reached | (terms.orders <= self.complete_order)
         for forbidden in self.design.constraints.forbidden:
             candidate &= np.isin(terms.variables, list(forbidden)).sum(axis=1) < len(forbidden)
         return candidate
+
+    def order_to_scan(self, active: Set[Term], wanted: int) -> int:
+        """The complete order in place of the wanted one, where the gradients of that cost little more."""
+        pairs = comb(len(self.design.encoding.columns), 2)
+        most_are_parents = self.complete_order <= 3 and 2 * len(active) > pairs
+        return max(self.complete_order if self.on_grid or most_are_parents else wanted, 1)
 
     def parents(self, active: Set[Term], complete_order: int) -> TermArray:
         """Variables and terms such that every candidate is one of them with one more variable."""
         encoding = self.design.encoding
         singles = [(variable,) for variable in range(len(encoding.columns))]
         parents = {*singles, *all_terms(len(singles), complete_order - 1)}
-        if self.frozen is None:
-            parents.update(term for term in active if len(term) < self.design.max_order)
-        else:
-            parents.update(closure(term[:-1] for term in self.frozen - active))
+        lower = [term for term in active if len(term) < self.design.max_order]
+        parents.update(
+            compress(lower, encoding.degrees_of_freedom(lower) <= _LARGEST_PARENT)
+            if self._limits_parents
+            else lower
+        )
         return encoding.term_array(in_order(parents))
-
-    @cached_property
-    def _frozen_keys(self) -> Keys:
-        return self.design.encoding.term_array(self.frozen or ()).keys
 
 
 def _within(design: Design, order: int, limits: _Limits) -> bool:

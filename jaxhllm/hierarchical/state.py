@@ -1,6 +1,6 @@
 """The state of a fit between two steps. Steps return a new state, so any earlier one can be taken up again."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,7 +11,7 @@ from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.capacity import Capacity
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import Devices
-from jaxhllm.hierarchical.imputer import Imputer
+from jaxhllm.hierarchical.imputer import Draw, Imputer
 from jaxhllm.hierarchical.iterate import Iterate
 from jaxhllm.hierarchical.search import Search
 from jaxhllm.hierarchical.training_data import Counts
@@ -39,8 +39,6 @@ class FitState:
     """The devices on which the members are solved under one `vmap`. With None they are solved one by one."""
     feature_ridge: float = 0.0
     """The second penalty of a conditional model."""
-    freeze_when: Callable[[FitState], bool] | None = None
-    """Once this holds after a solve, no more higher-order terms are sought."""
     on_solve: Callable[[float, int], None] | None = None
     """It is told the lam and the number of active terms, for a progress bar."""
 
@@ -68,7 +66,7 @@ class FitState:
         iterates = []
         for counted in self.design.data.with_counts(counts):
             values = np.asarray(counted.counts)
-            values = self.imputer.spread(values) if self.imputer else pad(values, len(rows.counts))
+            values = pad(self.imputer.spread(values) if self.imputer else values, len(rows.counts))
             # Keeping a pseudo-count that is no longer needed changes nothing, and saves a compilation.
             pseudo_count = counted.pseudo_count if rows.pseudo_count is None else rows.pseudo_count
             iterates.append(self.iterates[0].on(replace(rows, counts=values, pseudo_count=pseudo_count)))
@@ -78,7 +76,14 @@ class FitState:
         """One member with the design's own counts, which starts where the first member is."""
         return self.with_counts([np.asarray(self.design.data.rows.counts)])
 
-    def frozen_at(self, terms: Set[Term]) -> Self:
-        """From here on only pairs and these terms are candidates. Other terms drop out at the next fit."""
-        search = self.search.frozen_at(terms)
-        return replace(self, iterates=tuple(iterate.within(search) for iterate in self.iterates))
+    def with_draws(self, imputer: Imputer, draws: Sequence[Draw]) -> Self:
+        """The same weights on newly completed rows."""
+        iterates = (iterate.redrawn(draw.rows) for iterate, draw in zip(self.iterates, draws, strict=True))
+        return replace(self, iterates=tuple(iterates), imputer=imputer)
+
+    def with_design(self, design: Design) -> Self:
+        """The same weights under a design with another penalty, which the next solve takes up."""
+        iterates = tuple(
+            replace(iterate, search=replace(self.search, design=design)) for iterate in self.iterates
+        )
+        return replace(self, iterates=iterates, capacity=replace(self.capacity, design=design))

@@ -1,10 +1,12 @@
 """The steps of a fit: grow a working set of terms and solve within it, until no candidate would enter."""
 
 from collections.abc import Callable, Iterable, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -12,14 +14,15 @@ from jaxhllm._util.arrays import pad
 from jaxhllm._util.floats import working_dtype
 from jaxhllm.factors.terms import Term, all_terms, closure, in_order
 from jaxhllm.hierarchical.batches import solve_batch
-from jaxhllm.hierarchical.capacity import Capacity
+from jaxhllm.hierarchical.capacity import Capacity, capacity_of_rows
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import padded_rows
 from jaxhllm.hierarchical.entering import entering_terms
 from jaxhllm.hierarchical.imputer import Imputer
 from jaxhllm.hierarchical.iterate import Iterate
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms
-from jaxhllm.hierarchical.precision import ROUGH, fit_tolerance, loss_dtype
+from jaxhllm.hierarchical.precision import SCORING, fit_tolerance, loss_dtype
+from jaxhllm.hierarchical.problem import solve
 from jaxhllm.hierarchical.search import Search
 from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.training_data import Counts
@@ -45,20 +48,32 @@ def initial_state(
     counts: Sequence[Counts] | None = None,
     *,
     on_solve: Callable[[float, int], None] | None = None,
+    like: FitState | None = None,
 ) -> FitState:
-    """The fit with no penalised term, for each of these counts of the design's rows or for its own."""
+    """The fit with no penalised term, for each of these counts of the design's rows or for its own.
+
+    With `like`, an earlier state of the same design, it takes over the programs that were compiled for that.
+    """
     data, imputer = design.data, None
     members = [data.rows] if counts is None else data.with_counts(counts)
+    if counts is not None or like is not None:
+        # Folds often lose a level. A pseudo-count that is not needed changes nothing, and saves a compilation.
+        members = [replace(rows, pseudo_count=np.array(data.pseudo_count)) for rows in members]
     if design.imputes:
         imputer, members = Imputer.of(design).first_draws(members)
+    length = capacity_of_rows(design, len(members[0].counts))
+    if design.imputes:
+        members = [padded_rows(rows, length) for rows in members]
     else:
-        padded = [pad(np.asarray(rows.counts), data.padded_length) for rows in members]
-        members = data.devices.placed(padded_rows(members[0], data.padded_length), padded)
+        padded = [pad(np.asarray(rows.counts), length) for rows in members]
+        members = data.devices.placed(padded_rows(members[0], length), padded)
     search, dtype = Search.of(design), loss_dtype(design, working_dtype(), fit_tolerance(design, 1.0))
-    capacity, problem = Capacity.first(design).problem(design.layout([]))
+    capacity, problem = (like.capacity if like else Capacity.first(design)).problem(design.layout([]))
     params = np.asarray(problem.objective.independence())[: problem.layout.size]
     iterates = tuple(Iterate(search, problem.with_rows(rows), params, set(), dtype) for rows in members)
     state = FitState(iterates, capacity, capacity, iterates, imputer, on_solve=on_solve)
+    if not (data.devices.mesh or jax.default_backend() != "cpu"):
+        _compile_ahead(iterates[0], fit_tolerance(design, 1.0))
     # The frequencies of the levels give the best main effects only for a likelihood with nothing else in it.
     constraints = design.constraints
     if (
@@ -70,6 +85,19 @@ def initial_state(
     ):
         state = _solve(state, constraints.forced, [1.0] * len(members), fit_tolerance(design, 1.0))
     return forget_path(state)
+
+
+def _compile_ahead(iterate: Iterate, tolerance: float) -> None:
+    """Compile the solver in another thread, while this one compiles and runs the first search."""
+
+    def one_step() -> None:
+        with jax.enable_x64(precise):
+            solve(iterate.problem, 1.0, start=iterate.padded_params, tolerance=tolerance, max_steps=1)
+
+    precise = jax.dtypes.canonicalize_dtype(float) == np.float64
+    pool = ThreadPoolExecutor(1)
+    pool.submit(one_step)
+    pool.shutdown(wait=False)
 
 
 def forget_path(state: FitState) -> FitState:
@@ -114,19 +142,22 @@ def _fit(
     """Run a fit to a tolerance. With missing cells, first alternate rough fits with new draws (Gibbs EM)."""
     design, earlier = state.design, state.iterates
     state = replace(state, iterates=tuple(replace(iterate, steps=0) for iterate in earlier))
-    if (imputer := state.imputer) is not None:
-        nearby = max(iterate.lam for iterate in earlier) <= _NEARBY * max(lams)
-        # A nearby start halves the rounds, and so does a rough fit.
-        for count in range(imputer.rounds // (2 if nearby else 1) // (2 if slack > 1 else 1) or 1):
-            # The last lam's solution is as good a start for EM as one more solve would give.
-            if count or not nearby:
-                state = on_completed_rows(state, fit_tolerance(design, min(lams), ROUGH), starts)
-                starts = None
-            imputer, draws = imputer.redraw([iterate.parts for iterate in state.iterates])
-            iterates = tuple(
-                iterate.on(draw.rows) for iterate, draw in zip(state.iterates, draws, strict=True)
-            )
-            state = replace(state, iterates=iterates, imputer=imputer)
+    if state.imputer is not None:
+        nearby, rough = (
+            max(iterate.lam for iterate in earlier) <= _NEARBY * max(lams),
+            fit_tolerance(design, min(lams), SCORING),
+        )
+        # A nearby start halves the rounds. On a path that is scored, the draws for each score are one more round.
+        rounds = state.imputer.rounds // (2 if nearby else 1)
+        for count in range(rounds // 4 if slack >= SCORING else max(rounds // (2 if slack > 1 else 1), 1)):
+            # The last lam's solution is as good a start for EM as one more solve would give. The terms change
+            # little from round to round, so new ones are sought only in the rounds 0, 1, 3, 7 and so on.
+            if count & (count + 1):
+                state, starts = _solve(state, state.iterates[0].problem.layout.terms, lams, rough), None
+            elif count or not nearby:
+                state, starts = on_completed_rows(state, rough, starts), None
+            assert state.imputer is not None
+            state = state.with_draws(*state.imputer.redraw([iterate.parts for iterate in state.iterates]))
     return replace(on_completed_rows(state, fit_tolerance(design, min(lams), slack), starts), earlier=earlier)
 
 
@@ -153,8 +184,6 @@ class _Progress(NamedTuple):
 
 def _solve_working_set(progress: _Progress, lams: Sequence[float], tolerance: float) -> _Progress:
     state = _solve(progress.state, progress.working, lams, tolerance, progress.starts)
-    if state.search.frozen is None and state.freeze_when and state.freeze_when(state):
-        state = state.frozen_at(state.active)
     return _Progress(state, progress.working, None, solved=True)
 
 

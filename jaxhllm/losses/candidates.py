@@ -106,7 +106,7 @@ def grid_gradients(
 ) -> GridGradients:
     """All terms at once, by running the transform from coefficients to states backwards."""
     basis, parameterization = layout.basis, layout.parameterization
-    value, grid = jax.device_get(_grid_gradient(kernel, coefficients, rows))
+    value, grid, _ = jax.device_get(_on_grid(kernel, coefficients, rows))
     # An Ising term has one weight for all labels, so their gradients are added before squaring.
     if parameterization == "ising":
         squares = grid.sum(axis=0) ** 2
@@ -170,12 +170,12 @@ def _monomial_gradients(
 ]:
     """In batches: each monomial's parent and channel, and its gradient when multiplied by each feature."""
     parent, features, _ = monomials(basis, parents)
-    depth = max(features.shape[1], kernel.tiles.contexts.shape[1] + 1)
+    depth = max(features.shape[1], _depth(kernel))
     factors = pad(features.T.astype(np.int32), depth, basis.features).T
     for start in range(0, len(parent), _PARENTS_PER_CALL):
         batch = slice(start, start + _PARENTS_PER_CALL)
         padded = pad(factors[batch], _PARENTS_PER_CALL, basis.features).T
-        gradients = np.asarray(_extension_gradients(kernel, coefficients, rows, padded))
+        gradients = np.asarray(_on_fields(kernel, coefficients, rows, padded, np.True_)[0])
         yield (
             parent[batch],
             features[batch, 0] // basis.width,
@@ -197,13 +197,43 @@ def _add_sub_terms(table: Float[np.ndarray, "parents variables"], parents: TermA
                 table[batch] += table[faces[batch, axis]]
 
 
-@jit
-def _grid_gradient(kernel: StateKernel, coefficients: Array, rows: Rows) -> tuple[Array, Array]:
-    return kernel.grid_gradient(coefficients, rows)
+def grid_row_losses(kernel: StateKernel, coefficients: np.ndarray, rows: Rows) -> Float[np.ndarray, " rows"]:
+    """The loss of each row, from the program that finds the gradients, so that no other is compiled."""
+    return np.array(_on_grid(kernel, coefficients, rows)[2], float)
+
+
+def field_row_losses(kernel: FieldKernel, coefficients: np.ndarray, rows: Rows) -> Float[np.ndarray, " rows"]:
+    """Likewise for the kernel of fields."""
+    parents = np.zeros((_PARENTS_PER_CALL, _depth(kernel)), np.int32).T
+    return np.array(_on_fields(kernel, coefficients, rows, parents, np.False_)[1], float)
+
+
+def _depth(kernel: FieldKernel) -> int:
+    return kernel.tiles.contexts.shape[1] + 1
 
 
 @jit
-def _extension_gradients(kernel: FieldKernel, coefficients: Array, rows: Rows, parents: Array) -> Array:
-    """In a conditional model a monomial has a coefficient for each covariate. This takes the norm over them."""
-    gradients = kernel.extension_gradients(coefficients, rows, parents)
-    return gradients[0] if len(gradients) == 1 else jnp.linalg.norm(gradients, axis=0)
+def _on_grid(kernel: StateKernel, coefficients: Array, rows: Rows) -> tuple[Array, Array, Array]:
+    return *kernel.grid_gradient(coefficients, rows), kernel.row_losses(coefficients, rows)
+
+
+@jit
+def _on_fields(
+    kernel: FieldKernel, coefficients: Array, rows: Rows, parents: Array, extend: Array
+) -> tuple[Array, Array]:
+    """The gradients if `extend` is true, and else the rows' losses. The other result is zero."""
+
+    def gradients() -> Array:
+        found = kernel.extension_gradients(coefficients, rows, parents)
+        # In a conditional model a monomial has a coefficient for each covariate.
+        return found[0] if len(found) == 1 else jnp.linalg.norm(found, axis=0)
+
+    losses, dtype = jnp.zeros(len(rows.counts), coefficients.dtype), coefficients.dtype
+    return jax.lax.cond(
+        extend,
+        lambda: (gradients(), losses),
+        lambda: (
+            jnp.zeros((parents.shape[1], kernel.feature_count), dtype),
+            kernel.row_losses(coefficients, rows),
+        ),
+    )

@@ -1,69 +1,83 @@
 """Gibbs sampling of missing cells, for the pseudo-likelihood of incomplete rows."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxhllm._util.arrays import pad
 from jaxhllm._util.compiling import jit
-from jaxhllm.losses.chunks import in_chunks
-from jaxhllm.losses.conditionals import conditional_logits, padded_logits, possible_levels
+from jaxhllm.factors.tensors import ImpossibleCells
+from jaxhllm.losses.chunks import chunk_rows
+from jaxhllm.losses.conditionals import conditional_logits, possible_levels
 from jaxhllm.losses.fields import FieldKernel
-from jaxhllm.losses.rows import Rows
 
 # In place of minus infinity, so that a row that starts in an impossible cell can leave it.
 _RULED_OUT = -1e4
 
 
-@jit
 def resample(
     kernel: FieldKernel,
-    coefficients: Float[Array, " coefficients"],
-    rows: Rows,
-    missing: Bool[Array, "variables rows"],
-    seed: UInt32[Array, " 2"],
-    steps: Int[Array, ""],
-) -> tuple[Int[Array, "variables rows"], Float[Array, " rows"]]:
+    coefficients: Float[np.ndarray, " coefficients"],
+    codes: Int[np.ndarray, "variables rows"],
+    missing: Bool[np.ndarray, "variables rows"],
+    impossible: Sequence[ImpossibleCells],
+    random: np.random.Generator,
+    steps: int,
+) -> tuple[Int[np.ndarray, "variables rows"], Float[np.ndarray, " rows"]]:
     """Redraw one missing cell of every row, `steps` times, and estimate each row's pseudo-likelihood loss.
 
     That loss is the sum over observed cells of `-log p(cell given the other observed cells)`. One over that
     probability is the mean, over draws of the missing cells, of one over the full conditional.
     """
-    sizes, operands = kernel.columns.sizes, kernel.operands(coefficients)
-    # Naming the generator makes a fit the same whatever JAX's default generator is.
-    key, levels = jax.random.wrap_key_data(seed, impl="threefry2x32"), kernel.columns.levels
-
-    def log_conditionals(codes: Array) -> Float[Array, "variables levels rows"]:
-        logits = padded_logits(kernel.log_odds(operands, codes), levels)
-        if rows.impossible:
-            logits += jnp.maximum(conditional_logits(rows.impossible, codes, levels), _RULED_OUT).astype(
-                logits.dtype
+    rows, length = codes.shape[1], chunk_rows(codes.shape[1])
+    kernel, coefficients, codes = *jax.device_put((kernel, coefficients)), codes.copy()
+    # Each row visits its missing cells in turn, from a random first one.
+    place, count, first = missing.cumsum(axis=0) - 1, missing.sum(axis=0), random.integers(len(codes))
+    log_inverses = np.full(codes.shape, -np.inf)
+    for step in range(steps):
+        chosen = np.argmax(missing & (place == (first + step) % count), axis=0).astype(np.int32)
+        # The random numbers come from the host, since a generator takes longer to compile than all the rest.
+        arguments = codes.T, chosen, random.random(rows, np.float32)
+        parts = [
+            _draw(
+                kernel, coefficients, impossible, *(pad(part[start:][:length], length) for part in arguments)
             )
-        return jax.nn.log_softmax(logits, axis=1, where=possible_levels(sizes, (), codes, levels))
+            for start in range(0, rows, length)
+        ]
+        drawn, current = (np.concatenate(part, axis=-1)[..., :rows] for part in zip(*parts, strict=True))
+        codes[chosen, np.arange(rows)] = drawn
+        # The sum starts halfway, when the chain has forgotten the model that it came from.
+        if step >= steps // 2:
+            log_inverses = np.logaddexp(log_inverses, -current)
+    return codes, np.where(missing, 0, log_inverses - np.log(steps - steps // 2)).sum(axis=0)
 
-    def on_chunk(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        codes, missing, key = chunk
-        # Each row visits its missing cells in turn, from a random first one.
-        place, count = jnp.cumsum(missing, axis=0) - 1, jnp.maximum(jnp.sum(missing, axis=0), 1)
-        first = jax.random.randint(jax.random.fold_in(key, steps), (), 0, len(sizes))
 
-        def draw(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            codes, log_inverses = carry
-            log_p, chosen = log_conditionals(codes), missing & (place == (first + step) % count)
-            current = jnp.take_along_axis(log_p, codes[:, None].astype(jnp.int32), axis=1)[:, 0]
-            drawn = jax.random.categorical(
-                jax.random.fold_in(key, step), jnp.where(chosen[:, None], log_p, 0).sum(axis=0), axis=0
-            )
-            # The sum starts halfway, when the chain has forgotten the model that it came from.
-            log_inverses = jnp.where(step > steps // 2, jnp.logaddexp(log_inverses, -current), -current)
-            return jnp.where(chosen, drawn.astype(codes.dtype), codes), log_inverses
-
-        codes, log_inverses = jax.lax.fori_loop(
-            0, steps, draw, (codes, jnp.zeros(codes.shape, coefficients.dtype))
+@jit
+def _draw(
+    kernel: FieldKernel,
+    coefficients: Float[Array, " coefficients"],
+    impossible: Sequence[ImpossibleCells],
+    rows: Int[Array, "rows variables"],
+    chosen: Int[Array, " rows"],
+    uniforms: Float[Array, " rows"],
+) -> tuple[Int[Array, " rows"], Float[Array, "variables rows"]]:
+    """A new level for the chosen variable of each row, and the log conditional probability of every present cell."""
+    codes, levels = rows.T, kernel.columns.levels
+    allowed = jnp.where(possible_levels(kernel.columns.sizes, (), codes, levels), 0, -jnp.inf)
+    if impossible:
+        allowed += jnp.maximum(conditional_logits(impossible, codes, levels), _RULED_OUT)
+    current, of_chosen, start = [], jnp.zeros((levels, len(rows)), coefficients.dtype), 0
+    for odds in kernel.log_odds(kernel.operands(coefficients), codes):
+        bucket, size = slice(start, start := start + len(odds)), odds.shape[1] + 1
+        logits = jnp.pad(odds, ((0, 0), (1, 0), (0, 0))) + allowed[bucket, :size].astype(odds.dtype)
+        log_p = jax.nn.log_softmax(logits, axis=1)
+        current.append(jnp.where(codes[bucket, None] == np.arange(size)[None, :, None], log_p, 0).sum(axis=1))
+        is_chosen = np.arange(bucket.start, bucket.stop)[:, None, None] == chosen[None, None]
+        of_chosen += jnp.pad(
+            jnp.where(is_chosen, jnp.exp(log_p), 0).sum(axis=0), ((0, levels - size), (0, 0))
         )
-        return codes, jnp.where(
-            missing, 0, log_inverses - jnp.log(steps - steps // 2).astype(log_inverses.dtype)
-        ).sum(axis=0)
-
-    chunks, count = in_chunks(jnp.asarray(rows.codes)), len(rows.counts)
-    codes, losses = jax.lax.map(on_chunk, (chunks, in_chunks(missing), jax.random.split(key, len(chunks))))
-    return codes.swapaxes(0, 1).reshape(len(sizes), -1)[:, :count], losses.reshape(-1)[:count]
+    cumulative = jnp.cumsum(of_chosen, axis=0)
+    return jnp.sum(cumulative <= uniforms[None] * cumulative[-1:], axis=0), jnp.concatenate(current)

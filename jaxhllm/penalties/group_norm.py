@@ -7,10 +7,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxhllm._util.arrays import AnyArray, safe_sqrt, sum_by, take
 from jaxhllm.penalties.dykstra import Corrections, dykstra
 from jaxhllm.penalties.groups import Groups
-from jaxhllm.penalties.proximal import NormEstimates, shrinkage
+from jaxhllm.penalties.proximal import NormEstimates, shrinkage, sweep_groups
 
 # The solvers call the maps again and again on nearby points, and each call resumes from the last. So few sweeps do.
-_PROX_SWEEPS, _CONE_SWEEPS = 1, 30
+_PROX_SWEEPS, _CAUTIOUS_SWEEPS, _CONE_SWEEPS = 1, 4, 30
 # The first estimate of a zero group's norm. It is well above zero, since estimates fall faster than they rise.
 _NEW_NORM = 1e-3
 
@@ -64,6 +64,29 @@ class GroupNorm(eqx.Module):
             sweeps=self.prox_sweeps,
         )
         return self._rescale(x, factors), memory, jnp.linalg.norm(self.radii * errors)
+
+    def cautious_prox(
+        self,
+        x: Float[Array, " size"],
+        step: Float[Array, ""],
+        memory: NormEstimates,
+        old: Float[Array, " size"],
+    ) -> tuple[Float[Array, " size"], NormEstimates, Float[Array, ""]]:
+        """`prox`, but a group that is zero in `old` stays so until its new norm is larger than its error."""
+        groups, radii = self.groups, step * self.radii
+        last = sweep_groups(
+            self._block_norms(x),
+            groups,
+            radii,
+            memory,
+            resolution=jnp.minimum(step, 1) * self.resolution,
+            sweeps=_CAUTIOUS_SWEEPS,
+        )
+        in_doubt = (self.norms(old) == 0) & (last.estimates.norms < radii * jnp.abs(last.excess))
+        zero = last.vanishes | in_doubt
+        errors = self.radii * jnp.maximum(last.excess, 0) + zero * last.estimates.norms / step
+        factors = jnp.where(groups.covered(zero, self.blocks), 0.0, last.factors)
+        return self._rescale(x, factors), last.estimates, jnp.linalg.norm(errors)
 
     def start_projection(self, x: Float[Array, " size"]) -> Corrections:
         return Corrections.zeros(self.groups, x)

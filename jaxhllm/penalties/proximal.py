@@ -42,7 +42,8 @@ class Sweep(NamedTuple):
     estimates: NormEstimates
     factors: Float[AnyArray, " size"]
     vanishes: Bool[AnyArray, " groups"]
-    errors: Float[AnyArray, " groups"]
+    excess: Float[AnyArray, " groups"]
+    """By what share each group's part of the subgradient is longer than its radius. Zero at the answer, or less."""
 
 
 def proximal_point(
@@ -72,7 +73,8 @@ def shrinkage(
     """
     last = sweep_groups(x, groups, radii, start, resolution=resolution, sweeps=sweeps)
     xp = namespace(last.factors)
-    return xp.where(groups.covered(last.vanishes, len(x)), 0.0, last.factors), last.estimates, last.errors
+    errors = xp.where(last.vanishes, xp.maximum(last.excess, 0), xp.abs(last.excess))
+    return xp.where(groups.covered(last.vanishes, len(x)), 0.0, last.factors), last.estimates, errors
 
 
 def sweep_groups(
@@ -107,8 +109,7 @@ def sweep_groups(
         momentum = 1 + _MOMENTUM * xp.clip(last.estimates.growth - 1, -_LARGEST_MOMENTUM, _LARGEST_MOMENTUM)
         new_norms = xp.maximum(norms * xp.maximum(newton, _LARGEST_DROP) * momentum, floor)
         vanishes = (xp.maximum(ratios, 1) * norms <= resolution) & (radii > 0)
-        errors = xp.where(vanishes, xp.maximum(ratios - 1, 0), xp.abs(ratios - 1))
-        return Sweep(NormEstimates(new_norms, new_norms / norms), factors, vanishes, errors)
+        return Sweep(NormEstimates(new_norms, new_norms / norms), factors, vanishes, ratios - 1)
 
     last = Sweep(start, xp.ones_like(x), xp.zeros(groups.count, bool), xp.zeros_like(start.norms))
     if xp is np or sweeps == 1:

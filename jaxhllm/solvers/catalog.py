@@ -10,7 +10,7 @@ from jaxhllm.solvers.spg import SpectralProjectedGradient
 from jaxhllm.solvers.two_metric import TwoMetric
 
 SOLVERS: dict[str, Solver] = {
-    "auto": QuasiNewton(),
+    "auto": TwoMetric(),
     "spg": SpectralProjectedGradient(),
     "accelerated": Accelerated(),
     "quasi_newton": QuasiNewton(),
@@ -30,5 +30,5 @@ def check_solver(solver: str | Solver) -> Solver:
 def solver_name(solver: str | Solver) -> str:
     """What reports call it."""
     if isinstance(solver, str):
-        return "quasi_newton" if solver == "auto" else solver
+        return "two_metric" if solver == "auto" else solver
     return type(solver).__name__.lower()

@@ -17,14 +17,13 @@ from jaxhllm.solvers.interface import (
     Smooth,
     Trial,
     Vector,
-    proximal_step,
     select,
     shows_curvature,
     unevaluated,
 )
 
-# The memory holds about this many numbers, so that it stays in a processor's cache, and at least ten pairs.
-_MEMORY_CELLS, _FEWEST_PAIRS = 2**20, 10
+# The memory holds about this many numbers, so that it stays in a processor's cache, and at least so many pairs.
+_MEMORY_CELLS, _FEWEST_PAIRS = 2**21, 16
 # A coordinate's curvature is learnt from about the last twenty steps, and stays within this factor of the mean.
 _FORGETTING, _WIDEST_SPREAD = 0.95, 30.0
 # A step that raises the objective is shortened by this factor, and a success lengthens it again.
@@ -36,6 +35,10 @@ class GroupPenalty(ProximalPenalty, Protocol):
 
     def ridge(self, x: Vector) -> Vector:
         """What `x` is multiplied by to give the gradient of the norms that are not zero."""
+        ...
+
+    def cautious_prox(self, x: Vector, step: Scalar, memory: Any, old: Vector) -> tuple[Vector, Any, Scalar]:
+        """Like `prox`, for a solver that uses only the zeros, and the groups that leave zero since `old`."""
         ...
 
     def reversed(self, old: Vector, new: Vector) -> Bool[Array, " size"]:
@@ -120,19 +123,18 @@ class TwoMetric(eqx.Module):
         slope = nonzero * (current.gradient + ridge * x)
         first = dot(memory.inverse, _times(memory.moves, slope))
         explained = nonzero * _times(memory.changes.T, first)
-        proximal, prox_memory = proximal_step(
-            x, current.gradient - explained, step, penalty, state.prox_memory
-        )
+        stepped = x - step * (current.gradient - explained)
+        proximal, prox_memory, error = penalty.cautious_prox(stepped, step, state.prox_memory, x)
         direction = (slope - explained) / (1 / (step * spread) + ridge)
         second = dot(first - _times(memory.changes, direction), memory.inverse)
         direction += _times(memory.moves.T, second)
 
-        moved = x + length * jnp.where(nonzero, -direction, proximal.x)
-        moved = jnp.where(penalty.reversed(x, moved) | ((proximal.x == 0) & (length == 1)), 0.0, moved)
+        moved = x + length * jnp.where(nonzero, -direction, proximal)
+        moved = jnp.where(penalty.reversed(x, moved) | ((proximal == 0) & (length == 1)), 0.0, moved)
         trial_ridge = penalty.ridge(moved)
-        subgradient = jnp.where(moved == 0, proximal.subgradient, trial_ridge * moved)
+        subgradient = jnp.where(moved == 0, (stepped - proximal) / step, trial_ridge * moved)
         # The proximal step's subgradient holds at a zero only as far as that step is zero there too.
-        error = proximal.error + jnp.linalg.norm(jnp.where(moved == 0, proximal.x, 0.0)) / step
+        error += jnp.linalg.norm(jnp.where(moved == 0, proximal, 0.0)) / step
         lowest = jnp.minimum(state.lowest, current.objective)
         prox_memory = select(jnp.isfinite(error), prox_memory, state.prox_memory)
         return (
@@ -145,25 +147,21 @@ def _learn(state: _State, point: Point) -> tuple[_Memory, Float[Array, "2 size"]
     """From the move to `point`: the memory, the running squares, each coordinate's share of the step, and the step."""
     old, new = state.current.x, point.x
     move, gradient_change = new - old, point.gradient - state.current.gradient
-    smooth_change = ((old != 0) & (new != 0)) * gradient_change
-    change = jnp.where(
-        (old != 0) & (new != 0),
-        gradient_change + state.trial_ridge * new - state.ridge * old,
-        (move != 0) * gradient_change,
-    )
+    smooth_change = ((move != 0) | (new != 0)) * gradient_change
+    change = smooth_change + ((old != 0) & (new != 0)) * (state.trial_ridge * new - state.ridge * old)
     useful, product = shows_curvature(move, change), jnp.sum(move * change)
     # Each pair is scaled to a product of one, so that the short late steps count as much as the early ones.
     scale = jax.lax.rsqrt(jnp.where(useful, product, 1.0))
     move, change, smooth_change = (
         jnp.where(useful, part * scale, 0.0) for part in (move, change, smooth_change)
     )
-    squares = _FORGETTING * state.squares + jnp.stack([(smooth_change != 0) * move, smooth_change]) ** 2
+    squares = _FORGETTING * state.squares + jnp.stack([move, smooth_change]) ** 2
     totals = jnp.sum(squares, axis=1)
     spread = jnp.sqrt(squares[0] * totals[1] / (squares[1] * totals[0]))
     spread = jnp.where(spread > 0, jnp.clip(spread, 1 / _WIDEST_SPREAD, _WIDEST_SPREAD), 1.0)
     # The shorter of the two Barzilai-Borwein steps.
     step = jnp.sum(move * smooth_change) / jnp.sum(spread * smooth_change**2)
-    step = jnp.where((step > 0) & (step < LONGEST_STEP), step, state.step)
+    step = jnp.where(step > 0, jnp.clip(step, state.step / _WIDEST_SPREAD, LONGEST_STEP), state.step)
     return state.memory.updated(move, change), squares, spread, step
 
 

@@ -16,7 +16,7 @@ from jaxhllm.data.variables import Variables
 # Up to this many sampling units are dealt out one by one, so that folds are equal in size.
 _MOST_DEALT = 2**22
 # select="auto" scores as many folds as hold this many sampling units.
-_ENOUGH_SCORED = 1000
+_ENOUGH_SCORED = 400
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import numpy as np
 from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm._util.floats import working_in
 from jaxhllm._util.progress import Progress
+from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.terms import in_order
-from jaxhllm.hierarchical.choice import Chosen, by_criterion, by_held_out_score
+from jaxhllm.hierarchical.choice import Chosen, by_criterion, by_held_out_score, keywords_for_choosing
 from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.export import to_model
@@ -28,9 +29,6 @@ from jaxhllm.tuning.splits import Folds, read_validation
 
 Goal = Literal["prediction", "structure"]
 Select = Literal["auto", "cv", "holdout", "bic", "ebic"]
-
-# A fit whose search was frozen is no exact optimum anyway, so it is solved to five digits and not seven.
-_FROZEN_SLACK = 10
 
 
 @lists_keywords
@@ -92,20 +90,28 @@ def fit(
         held_out = read_validation(validation, counts, dataset.variables, settings.missing, weights)
         held_out = devices.pooled(held_out)
         dataset = _with_uncounted(dataset, held_out)
+    options, tunes_factor = keywords_for_choosing(options) if lam is None else (options, False)
     design, selection = Design.of(dataset, **options), None
     check_supported(design, select=select, goal=goal, refit=refit)
 
     with working_in(design.options.dtype), Progress(None, shown=progress) as bar:
         if lam is None:
-            lam, selection, state = _choose_lam(design, dataset, held_out, select, folds, bar.describe)
-            state = state.on_all_rows()
+            lam, selection, state = _choose_lam(
+                design, observations_in(design, dataset), held_out, select, folds, bar.describe, tunes_factor
+            )
+            design = state.design
+            # Drawn cells depend on the way there, so the fit starts anew, just as it would with lam given.
+            state = (
+                state.on_all_rows()
+                if state.imputer is None
+                else initial_state(design, on_solve=bar.describe, like=state)
+            )
         else:
             state = initial_state(design, on_solve=bar.describe)
         if goal == "structure":
             state, terms = prune(optimize(state, [lam], slack=ROUGH), lam, observations_in(design, dataset))
         else:
-            exact = state.search.frozen is None or design.options.tolerance
-            state = optimize(state, [lam], slack=1 if exact else _FROZEN_SLACK)
+            state = optimize(state, [lam])
             terms = state.active
         if refit:
             from jaxhllm.statistics.fit_terms import fit_columns
@@ -139,24 +145,27 @@ def check_supported(design: Design, *, goal: Goal, select: Select = "auto", refi
 
 def _choose_lam(
     design: Design,
-    dataset: Dataset,
+    observations: Observations,
     held_out: Dataset | None,
     select: Select,
     folds: int,
     on_solve: Callable[[float, int], None],
+    tunes_factor: bool,
 ) -> Chosen:
     rows = design.data.rows
     if select in ("bic", "ebic"):
-        size = effective_size(observations_in(design, dataset), np.asarray(rows.codes))
-        return by_criterion(initial_state(design, on_solve=on_solve), select, size)
+        size = effective_size(observations, np.asarray(rows.codes))
+        return by_criterion(initial_state(design, on_solve=on_solve), select, size, tunes_factor=tunes_factor)
     if held_out is None:
-        split = Folds.split(observations_in(design, dataset), folds, design.options.seed, select)
+        split = Folds.split(observations, folds, design.options.seed, select)
     else:
         places = design.data.places[-len(held_out.counts) :]
         split = Folds.validation(
             np.asarray(rows.counts), np.bincount(places, held_out.counts, len(rows.counts))
         )
-    return by_held_out_score(initial_state(design, split.counts, on_solve=on_solve), split)
+    return by_held_out_score(
+        initial_state(design, split.counts, on_solve=on_solve), split, tunes_factor=tunes_factor
+    )
 
 
 def _with_uncounted(dataset: Dataset, extra: Dataset) -> Dataset:

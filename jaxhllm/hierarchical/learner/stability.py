@@ -16,7 +16,7 @@ from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, TableLike
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.batches import batch_size_for_resamples
-from jaxhllm.hierarchical.choice import by_held_out_score
+from jaxhllm.hierarchical.choice import by_held_out_score, keywords_for_choosing
 from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.learner.fit import Goal, check_supported
@@ -75,6 +75,7 @@ def bootstrap_terms(
     check_count("resamples", resamples)
     lam = None if lam is None else check_number("lam", lam)
     dataset = checked.read(table, counts, weights=weights, strata=strata, clusters=clusters)
+    options, tunes_factor = keywords_for_choosing(options) if lam is None else (options, False)
     design = Design.of(dataset, **options)
     if design.data.devices.spans_processes:
         raise ValueError("Processes cannot share a bootstrap. Pass jax.local_devices().")
@@ -88,7 +89,7 @@ def bootstrap_terms(
     with working_in(design.options.dtype), Progress(resamples, shown=progress) as bar:
         if lam is None:
             folds = Folds.split(observations, _FOLDS, checked.seed, "auto")
-            choice = by_held_out_score(initial_state(design, folds.counts), folds)
+            choice = by_held_out_score(initial_state(design, folds.counts), folds, tunes_factor=tunes_factor)
             whole, lam = choice.state.on_all_rows(), choice.lam
         else:
             whole = initial_state(design)
