@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxhllm.data.observations import Observations
 from jaxhllm.hierarchical.batches import batch_size_for_resamples
 from jaxhllm.hierarchical.keywords import FitKeywords
 from jaxhllm.hierarchical.order_factor import LEAST_FACTOR, noise_level, order_factor
@@ -20,6 +21,8 @@ from jaxhllm.tuning.choose import Choice, Evaluate, Losses, patience
 from jaxhllm.tuning.path import geometric
 from jaxhllm.tuning.splits import Folds
 
+# The scores of two lams can be told apart on this many held-out cells, in at least this many observations.
+_ENOUGH_CELLS, _FEWEST_SCORED = 2000, 100
 # Each lam is this share of the one before. Thirty of them span six powers of ten.
 _LAM_STEP, _MOST_LAMS = 0.6, 30
 # After its first lam, a path skips to this many times the lam at which independent pairs enter.
@@ -44,6 +47,11 @@ def keywords_for_choosing(keywords: FitKeywords) -> tuple[FitKeywords, bool]:
     chosen: FitKeywords = {**keywords, "parameterization": "standardized"}
     tunes_factor = keywords.get("order_factor") is None and keywords.get("penalty") in (None, "hierarchical")
     return ({**chosen, "order_factor": LEAST_FACTOR} if tunes_factor else chosen), tunes_factor
+
+
+def folds_of(design: Design, observations: Observations, folds: int, select: str) -> Folds:
+    enough = max(_FEWEST_SCORED, _ENOUGH_CELLS / max(len(design.encoding.columns), 1))
+    return Folds.split(observations, folds, design.options.seed, select, enough)
 
 
 def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = False) -> Chosen:

@@ -97,7 +97,7 @@ class Imputer:
     def redraw(
         self, members: Sequence[tuple[Kernel, np.ndarray, Rows]], *, scoring: bool = False
     ) -> tuple[Self, list[Draw]]:
-        """Continue every chain under each member's kernel and coefficients. The losses are precise only with `scoring`."""
+        """Continue every chain under each member's kernel and coefficients. With `scoring` the losses are precise."""
         random, draws, copies = deepcopy(self.random), [], slice(self.complete, len(self.source))
         steps = int(max(scoring * _FEWEST_SCORING_STEPS, 2 * np.quantile(self.missing.sum(axis=0), 0.9)))
         for kernel, coefficients, rows in members:

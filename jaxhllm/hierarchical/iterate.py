@@ -25,6 +25,7 @@ from jaxhllm.losses.candidates import (
     grid_row_losses,
 )
 from jaxhllm.losses.fields import FieldKernel
+from jaxhllm.losses.interface import Kernel
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateKernel
 

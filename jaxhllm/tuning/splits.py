@@ -16,7 +16,7 @@ from jaxhllm.data.variables import Variables
 # Up to this many sampling units are dealt out one by one, so that folds are equal in size.
 _MOST_DEALT = 2**22
 # select="auto" scores as many folds as hold this many sampling units.
-_ENOUGH_SCORED = 400
+_ENOUGH_SCORED = 1000
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,17 @@ class Folds:
         return [self.whole, *self.trains]
 
     @classmethod
-    def split(cls, observations: Observations, folds: int, seed: int | None, select: str = "cv") -> Self:
+    def split(
+        cls,
+        observations: Observations,
+        folds: int,
+        seed: int | None,
+        select: str = "cv",
+        enough: float = _ENOUGH_SCORED,
+    ) -> Self:
         """Deal the sampling units of each stratum evenly to the folds.
 
-        `select="cv"` scores every fold, "holdout" one, and "auto" as many as the score needs.
+        `select="cv"` scores every fold, "holdout" one, and "auto" as many as hold `enough` units.
 
         >>> folds = Folds.split(Observations.of_counts(np.array([4.0, 2.0])), folds=2, seed=0)
         >>> sum(folds.tests).tolist(), folds.tests[0].sum().item()
@@ -55,8 +62,8 @@ class Folds:
             np.bincount(observations.row, numbers * observations.weight, observations.rows)
             for numbers in _deal(observations, folds, np.random.default_rng(seed))
         ]
-        enough = ceil(_ENOUGH_SCORED * folds / min(units, observations.effective_size))
-        used = {"cv": folds, "holdout": 1, "auto": min(folds, enough)}[select]
+        needed = ceil(enough * folds / min(units, observations.effective_size))
+        used = {"cv": folds, "holdout": 1, "auto": min(folds, needed)}[select]
         trains = [np.sum(parts[:fold] + parts[fold + 1 :], axis=0) for fold in range(used)]
         scored = observations.effective_size * used / folds
         return cls("cv" if used > 1 else "holdout", observations.counts, trains, parts[:used], scored)

@@ -13,7 +13,13 @@ from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.terms import in_order
-from jaxhllm.hierarchical.choice import Chosen, by_criterion, by_held_out_score, keywords_for_choosing
+from jaxhllm.hierarchical.choice import (
+    Chosen,
+    by_criterion,
+    by_held_out_score,
+    folds_of,
+    keywords_for_choosing,
+)
 from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.export import to_model
@@ -157,7 +163,7 @@ def _choose_lam(
         size = effective_size(observations, np.asarray(rows.codes))
         return by_criterion(initial_state(design, on_solve=on_solve), select, size, tunes_factor=tunes_factor)
     if held_out is None:
-        split = Folds.split(observations, folds, design.options.seed, select)
+        split = folds_of(design, observations, folds, select)
     else:
         places = design.data.places[-len(held_out.counts) :]
         split = Folds.validation(

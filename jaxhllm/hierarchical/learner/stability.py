@@ -16,7 +16,7 @@ from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, TableLike
 from jaxhllm.factors.terms import Term
 from jaxhllm.hierarchical.batches import batch_size_for_resamples
-from jaxhllm.hierarchical.choice import by_held_out_score, keywords_for_choosing
+from jaxhllm.hierarchical.choice import by_held_out_score, folds_of, keywords_for_choosing
 from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.learner.fit import Goal, check_supported
@@ -25,7 +25,7 @@ from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import ROUGH
 from jaxhllm.hierarchical.working_set import initial_state, optimize
 from jaxhllm.model.report import ConvergenceWarning
-from jaxhllm.tuning.splits import Folds, half_sample
+from jaxhllm.tuning.splits import half_sample
 
 _FOLDS = 5
 
@@ -88,7 +88,7 @@ def bootstrap_terms(
     selected, unconverged = Counter[Term](), 0
     with working_in(design.options.dtype), Progress(resamples, shown=progress) as bar:
         if lam is None:
-            folds = Folds.split(observations, _FOLDS, checked.seed, "auto")
+            folds = folds_of(design, observations, _FOLDS, "auto")
             choice = by_held_out_score(initial_state(design, folds.counts), folds, tunes_factor=tunes_factor)
             whole, lam = choice.state.on_all_rows(), choice.lam
         else:
