@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxhllm.data.observations import Observations
 from jaxhllm.hierarchical.batches import batch_size_for_resamples
+from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.keywords import FitKeywords
 from jaxhllm.hierarchical.order_factor import LEAST_FACTOR, noise_level, order_factor
 from jaxhllm.hierarchical.path import first_lam

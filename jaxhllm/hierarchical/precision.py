@@ -47,7 +47,8 @@ def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dty
     basis, rows = design.encoding.basis, design.data.rows
     cells = basis.grid_cells if design.uses_states else design.data.padded_length * basis.features
     if isinstance(design.loss, NodewiseLoss):
-        large = cells >= _MANY_CELLS
+        # Tables that share a program must not differ in their dtype.
+        large = cells >= _MANY_CELLS or basis.is_standardized
     else:
         # Under a weak penalty, sums over completions would often take their slow path in float32.
         # With features each row has its states.

@@ -1,12 +1,11 @@
 """A two-metric method (Gafni and Bertsekas): L-BFGS steps where the penalty is smooth, proximal steps elsewhere."""
 
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxhllm._util.arrays import dot
 from jaxhllm.solvers.interface import (
@@ -21,9 +20,8 @@ from jaxhllm.solvers.interface import (
     shows_curvature,
     unevaluated,
 )
+from jaxhllm.solvers.pairs import Pairs
 
-# The memory holds about this many numbers, so that it stays in a processor's cache, and at least so many pairs.
-_MEMORY_CELLS, _FEWEST_PAIRS = 2**21, 16
 # A coordinate's curvature is learnt from about the last twenty steps, and stays within this factor of the mean.
 _FORGETTING, _WIDEST_SPREAD = 0.95, 30.0
 # A step that raises the objective is shortened by this factor, and a success lengthens it again.
@@ -46,37 +44,6 @@ class GroupPenalty(ProximalPenalty, Protocol):
         ...
 
 
-class _Memory(NamedTuple):
-    """The inverse Hessian of L-BFGS in the compact form of Byrd, Nocedal and Schnabel, kept in a ring."""
-
-    moves: Float[Array, "pairs size"]
-    changes: Float[Array, "pairs size"]
-    """Of the gradient. Reading these two takes much of a step, so they are float32."""
-    inverse: Float[Array, "pairs pairs"]
-    """Of the products of each move with its own change, which is one, and with all later changes."""
-    count: Int[Array, ""]
-
-    @classmethod
-    def empty(cls, pairs: int, like: Vector) -> Self:
-        long, square = jnp.zeros((pairs, len(like)), jnp.float32), jnp.zeros((pairs, pairs), like.dtype)
-        return cls(long, long, square, jnp.int32(0))
-
-    def updated(self, move: Vector, change: Vector) -> _Memory:
-        """With the oldest pair replaced. A pair of zeros has no effect."""
-        place = self.count % len(self.inverse)
-        new = np.arange(len(self.inverse), dtype=np.int32) == place
-        moves, changes = (
-            jax.lax.dynamic_update_index_in_dim(
-                rows, row.astype(rows.dtype), place, 0, allow_negative_indices=False
-            )
-            for rows, row in ((self.moves, move), (self.changes, change))
-        )
-        kept = jnp.where(new[:, None] | new[None], 0.0, self.inverse)
-        column = new - dot(kept, _times(moves, change))
-        inverse = jnp.where(new[None], column[:, None], kept)
-        return _Memory(moves, changes, inverse, self.count + 1)
-
-
 class _State(eqx.Module):
     current: Point
     ridge: Vector
@@ -84,7 +51,7 @@ class _State(eqx.Module):
     trial_ridge: Vector
     lowest: Scalar
     """The lowest objective so far."""
-    memory: _Memory
+    memory: Pairs
     squares: Float[Array, "2 size"]
     """Running sums of the squared moves and of the squared changes of the smooth part's gradient."""
     step: Scalar
@@ -100,11 +67,11 @@ class TwoMetric(eqx.Module):
     The first guess at the inverse Hessian is a diagonal that is learnt from the same steps.
     """
 
-    memory: int = eqx.field(static=True, default=100)
+    memory: int = eqx.field(static=True, default=96)
 
     def init(self, x: Vector, penalty: GroupPenalty) -> _State:
         start, zeros, one = unevaluated(x), jnp.zeros_like(x), jnp.ones((), x.dtype)
-        memory = _Memory.empty(min(self.memory, max(_MEMORY_CELLS // (2 * len(x)), _FEWEST_PAIRS)), x)
+        memory = Pairs.empty(self.memory, x)
         ridge, squares = penalty.ridge(x), jnp.stack([zeros, zeros])
         return _State(
             start, ridge, ridge, start.objective, memory, squares, one / 2, one, penalty.start_prox(x)
@@ -121,13 +88,13 @@ class TwoMetric(eqx.Module):
 
         # The two loops of L-BFGS, with the proximal step taken between them, where the gradient is smallest.
         slope = nonzero * (current.gradient + ridge * x)
-        first = dot(memory.inverse, _times(memory.moves, slope))
-        explained = nonzero * _times(memory.changes.T, first)
+        first = dot(memory.inverse, memory.along(memory.moves, slope))
+        explained = nonzero * memory.combined(first, memory.changes)
         stepped = x - step * (current.gradient - explained)
         proximal, prox_memory, error = penalty.cautious_prox(stepped, step, state.prox_memory, x)
         direction = (slope - explained) / (1 / (step * spread) + ridge)
-        second = dot(first - _times(memory.changes, direction), memory.inverse)
-        direction += _times(memory.moves.T, second)
+        second = dot(first - memory.along(memory.changes, direction), memory.inverse)
+        direction += memory.combined(second, memory.moves)
 
         moved = x + length * jnp.where(nonzero, -direction, proximal)
         moved = jnp.where(penalty.reversed(x, moved) | ((proximal == 0) & (length == 1)), 0.0, moved)
@@ -143,7 +110,7 @@ class TwoMetric(eqx.Module):
         )
 
 
-def _learn(state: _State, point: Point) -> tuple[_Memory, Float[Array, "2 size"], Vector, Scalar]:
+def _learn(state: _State, point: Point) -> tuple[Pairs, Float[Array, "2 size"], Vector, Scalar]:
     """From the move to `point`: the memory, the running squares, each coordinate's share of the step, and the step."""
     old, new = state.current.x, point.x
     move, gradient_change = new - old, point.gradient - state.current.gradient
@@ -163,7 +130,3 @@ def _learn(state: _State, point: Point) -> tuple[_Memory, Float[Array, "2 size"]
     step = jnp.sum(move * smooth_change) / jnp.sum(spread * smooth_change**2)
     step = jnp.where(step > 0, jnp.clip(step, state.step / _WIDEST_SPREAD, LONGEST_STEP), state.step)
     return state.memory.updated(move, change), squares, spread, step
-
-
-def _times(matrix: Float[Array, "rows columns"], vector: Float[Array, " columns"]) -> Float[Array, " rows"]:
-    return dot(matrix, vector.astype(matrix.dtype)).astype(vector.dtype)
