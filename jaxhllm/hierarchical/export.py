@@ -65,7 +65,20 @@ def _report(optimum: Iterate, given_terms: bool) -> Report:
         incomplete=design.data.incomplete,
         missing=options.missing,
         design_df=design.data.design_df,
+        **({} if given_terms else keywords_of(design, lam=optimum.lam)),
     )
+
+
+def keywords_of(design: Design, **others: Any) -> dict[str, Any]:
+    """The report's `options` and `extensions`."""
+    options = design.options.changed() | {"parameterization": design.encoding.parameterization} | others
+    names = {
+        "loss": design.loss.name,
+        "penalty": design.penalty.name,
+        "solver": solver_name(design.options.solver),
+    }
+    extensions = {key: options[key] for key in names if not isinstance(options.get(key, ""), str)}
+    return {"options": options | {key: names[key] for key in ("loss", *extensions)}, "extensions": extensions}
 
 
 def as_model(problem: Problem, solution: Solution) -> Any:

@@ -4,11 +4,14 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self, get_args
 
+import numpy as np
+
 from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm._util.floats import FloatName
 from jaxhllm.data.declarations import Declarations, Names
 from jaxhllm.data.survey import ColumnLike, read_survey
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
+from jaxhllm.data.variables import plain
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.losses.base import Loss
 from jaxhllm.losses.catalog import LOSSES, LossName
@@ -103,6 +106,11 @@ class Options:
         """The table with its counts as they are, and no sampling design."""
         return read_table(table, counts, missing=self.missing, declarations=Declarations.of(self))
 
+    def changed(self) -> dict[str, Any]:
+        """The keywords that are not at their defaults, as plain values. Where a fit runs is left out."""
+        values = {name: _plain(value) for name, value in vars(self).items() if name != "devices"}
+        return {name: value for name, value in values.items() if value != _plain(getattr(Options, name))}
+
     def penalty_object(self) -> Penalty:
         """The penalty that was given, or the named one with `order_factor` and `ridge`."""
         order_factor = check_number("order_factor", self.order_factor, positive=True)
@@ -133,3 +141,12 @@ class Options:
                 "With features, no cells can be impossible, and feature_terms needs parameterization='full' "
                 "or 'contrast'. Leave that option out."
             )
+
+
+def _plain(value: Any) -> Any:
+    """With lists, dicts and Python's own numbers in place of arrays, indexes and the like, so that it can be saved."""
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) and value else list)(map(_plain, value))
+    return plain(value) if isinstance(value, np.generic) else value

@@ -2,16 +2,16 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
-from itertools import compress
+from itertools import combinations, compress
 from math import comb, prod
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from jaxhllm._util.messages import approximately
 from jaxhllm.factors.term_arrays import Keys, TermArray, among
-from jaxhllm.factors.terms import Term, all_terms, in_order, sum_of_products
+from jaxhllm.factors.terms import Term, all_terms, closure, in_order, sum_of_products
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.losses.states import MAX_STATES
 
@@ -32,7 +32,7 @@ _AFFORDABLE_STATES = 2**22
 # A pass that costs no more than this many evaluations of the loss is affordable at any size.
 _AFFORDABLE_EVALUATIONS = 64
 # In the standardized basis the default search extends no term with more weights than this.
-_LARGEST_PARENT = 2**11
+_LARGEST_PARENT = 2**8
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,14 +119,25 @@ class Search:
         """Variables and terms such that every candidate is one of them with one more variable."""
         encoding = self.design.encoding
         singles = [(variable,) for variable in range(len(encoding.columns))]
-        parents = {*singles, *all_terms(len(singles), complete_order - 1)}
-        lower = [term for term in active if len(term) < self.design.max_order]
-        parents.update(
-            compress(lower, encoding.degrees_of_freedom(lower) <= _LARGEST_PARENT)
-            if self._limits_parents
-            else lower
+        listed = (
+            _covering_pairs(encoding.basis.widths)
+            if complete_order == 3
+            else all_terms(len(singles), complete_order - 1)
         )
-        return encoding.term_array(in_order(parents))
+        lower = [term for term in active if complete_order <= len(term) < self.design.max_order]
+        if self._limits_parents:
+            lower = list(compress(lower, encoding.degrees_of_freedom(lower) <= _LARGEST_PARENT))
+        # The norm of a full table is summed from those of its sub-terms.
+        extended = closure(lower) if encoding.parameterization == "full" else lower
+        return encoding.term_array(in_order({*singles, *listed, *extended}))
+
+
+def _covering_pairs(widths: Int[np.ndarray, " variables"]) -> list[Term]:
+    """Pairs of which every triple holds one: those within either of two halves with equally many features."""
+    halves: tuple[list[int], list[int]] = ([], [])
+    for variable in np.argsort(-widths, kind="stable").tolist():
+        min(halves, key=lambda half: widths[half].sum()).append(variable)
+    return [pair for half in halves for pair in combinations(sorted(half), 2)]
 
 
 def _within(design: Design, order: int, limits: _Limits) -> bool:

@@ -131,7 +131,10 @@ def extension_gradients(
     rows: Rows,
     parents: TermArray,
 ) -> ExtensionGradients:
-    """The terms with one variable more than a parent. `parents` holds all its subsets, lowest order first."""
+    """The terms with one variable more than a parent. `parents` has the lowest order first.
+
+    For full tables it must hold all its own subsets.
+    """
     basis, parameterization, dtype = layout.basis, layout.parameterization, coefficients.dtype
     table = np.zeros((len(parents), parents.variable_count), dtype)
     for parent, channel, gradients in _monomial_gradients(kernel, basis, coefficients, rows, parents):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -69,6 +70,14 @@ class Model(Distribution):
     def lam(self) -> float:
         """The strength of the penalty, or zero if the learner has none."""
         return self.report.lam
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords with which `fit` gives this model again from the same table, with nothing to choose.
+
+        Counts, weights, strata and clusters are among them if they were given as the names of columns.
+        """
+        return deepcopy(dict(self.report.options)) | dict(self.report.extensions)
 
     @property
     def levels(self) -> dict[Hashable, tuple[Hashable, ...]]:

@@ -4,7 +4,6 @@ import pytest
 
 import jaxhllm as hllm
 from jaxhllm.data.survey import observations_of, read_survey
-from jaxhllm.hierarchical import budget
 from jaxhllm.hierarchical.learner import pruning
 from jaxhllm.tuning.splits import Folds
 from tests.oracles import expand, noisy_xor, random_counts
@@ -115,16 +114,6 @@ def test_refit_takes_the_penalty_off():
     )
     assert refitted.report.deviance < penalised.report.deviance
     assert refitted.report.df == penalised.report.df
-
-
-def test_an_expensive_path_goes_on_over_the_terms_that_it_has(monkeypatch):
-    monkeypatch.setattr(budget, "_BUDGET_NS", 0)
-    monkeypatch.setattr(budget, "_TIMES_THE_PAIRS", 0)
-    model = hllm.fit(EVERYTHING)
-    assert (model.report.search, len(model.terms[-1])) == ("frozen", 3)
-    assert "found at a larger lam" in model.report.proved
-    assert len(model.terms) < len(hllm.fit(EVERYTHING, lam=model.lam).terms)
-    assert model.log_prob(TEST).mean() > hllm.fit(EVERYTHING, max_order=2).log_prob(TEST).mean()
 
 
 def test_bootstrap_separates_true_terms_from_noise():

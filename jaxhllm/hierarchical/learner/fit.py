@@ -12,6 +12,7 @@ from jaxhllm._util.progress import Progress
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
+from jaxhllm.data.variables import plain
 from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.choice import (
     Chosen,
@@ -22,7 +23,7 @@ from jaxhllm.hierarchical.choice import (
 )
 from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.devices import Devices
-from jaxhllm.hierarchical.export import to_model
+from jaxhllm.hierarchical.export import keywords_of, to_model
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.learner.convergence import checked
 from jaxhllm.hierarchical.learner.pruning import REFIT_SHARE, prune
@@ -128,7 +129,14 @@ def fit(
             if goal == "structure":
                 state = optimize_terms(state, terms, [lam * REFIT_SHARE])
             (model,) = checked([to_model(state.iterates[0], given_terms=goal == "structure")], design)
-    return Model(model.variables, model.factors, replace(model.report, selection=selection))
+    sampling = {"counts": counts, "weights": weights, "strata": strata, "clusters": clusters}
+    named = {key: plain(name) for key, name in sampling.items() if name is not None and np.ndim(name) == 0}
+    named |= ({"goal": goal} if goal != "prediction" else {}) | ({"refit": True} if refit else {})
+    return Model(
+        model.variables,
+        model.factors,
+        replace(model.report, selection=selection, **keywords_of(design, lam=float(lam), **named)),
+    )
 
 
 def check_supported(design: Design, *, goal: Goal, select: Select = "auto", refit: bool = False) -> None:

@@ -14,9 +14,8 @@ from jaxtyping import Array, Float
 from jaxhllm._util.arrays import pad
 from jaxhllm._util.compiling import jit
 from jaxhllm.data.observations import Observations
-from jaxhllm.factors.tensors import potentials, unpack_tables
 from jaxhllm.factors.terms import Term, faces, in_order
-from jaxhllm.hierarchical.factors import to_factors
+from jaxhllm.hierarchical.learner.estimates import estimates, smooth_bases
 from jaxhllm.hierarchical.objective import Objective
 from jaxhllm.hierarchical.precision import ROUGH
 from jaxhllm.hierarchical.scores import appearances
@@ -24,8 +23,6 @@ from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import optimize_terms
 from jaxhllm.losses.rows import Rows
 from jaxhllm.statistics.critical_values import critical_value, imputation_effect
-from jaxhllm.statistics.sample import margin_of
-from jaxhllm.statistics.sparse_tables import interaction_part
 
 # Refits keep this share of lam. That is too little to bias a test, and keeps separated cells finite.
 REFIT_SHARE = 0.02
@@ -91,7 +88,9 @@ def prune(state: FitState, lam: float, observations: Observations) -> tuple[FitS
     while terms := in_order(refit.terms - kept - {face for term in refit.terms for face in faces(term)}):
         tests = [
             _Test(term, threshold(term), estimate)
-            for term, estimate in zip(terms, _estimates(refit, terms), strict=True)
+            for term, estimate in zip(
+                terms, estimates(refit.state.iterates[0], terms, refit.observations).tolist(), strict=True
+            )
         ]
         tests.sort(key=lambda test: test.estimate / test.threshold)
         if weak := [test for test in tests if test.estimate < test.threshold]:
@@ -118,24 +117,11 @@ def _threshold(state: FitState, observations: Observations, term: Term) -> float
     risk /= comb(len(design.encoding.columns), len(term))
     df = max(design.encoding.degrees_of_freedom([term])[0], 1)
     inflation = imputation_effect(observations, codes, state.imputer.copies) if state.imputer else 1.0
-    return float(inflation * critical_value(observations, codes, df, risk) * appearances(design, [term])[0])
-
-
-def _estimates(refit: _Refit, terms: list[Term]) -> list[float]:
-    """What dropping each term would add to the deviance, judged from the term's margin with no refit."""
-    (iterate,), design = refit.state.iterates, refit.state.design
-    encoding, rows = design.encoding, iterate.problem.rows
-    factors = to_factors(design, iterate.problem.layout, iterate.problem.objective, iterate.params, terms)
-    tables, estimates = dict(unpack_tables(potentials(factors), encoding.variables.sizes)), []
-    for term in terms:
-        table = tables[encoding.in_table(term)]
-        codes = np.asarray(rows.codes)[sorted(term, key=lambda variable: encoding.columns[variable])]
-        weights = (
-            margin_of(codes, np.asarray(rows.counts) * refit.observations / rows.counts.sum(), table.shape)
-            + 0.5
-        )
-        estimates.append(np.sum(weights * interaction_part(table, weights) ** 2))
-    return (np.array(estimates) * appearances(design, terms)).tolist()
+    return float(
+        inflation
+        * critical_value(observations, codes, df, risk, smooth_bases(design, term))
+        * appearances(design, [term])[0]
+    )
 
 
 def _try_dropping(refit: _Refit, batch: Sequence[_Test]) -> tuple[_Refit, set[Term]]:
