@@ -35,9 +35,11 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     """`slack` times the default of `fit`, which is enough for an objective that is right to about seven digits."""
     if design.options.tolerance is not None:
         return slack * design.options.tolerance
-    if working_dtype() == np.float32:
+    basis = design.encoding.basis
+    # A fit whose rows could not stay in float32 would have to compile all its programs again.
+    if working_dtype() == np.float32 or (basis.is_standardized and basis.grid_cells > _FEW_STATES):
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOAT32_TOLERANCE, _LOOSEST))
-    if design.encoding.basis.grid_cells > _FEW_STATES or design.imputes:
+    if basis.grid_cells > _FEW_STATES or design.imputes:
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))
     return _TIGHTEST if slack == 1 else slack * _FLOOR
 
@@ -48,7 +50,7 @@ def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dty
     cells = basis.grid_cells if design.uses_states else design.data.padded_length * basis.features
     if isinstance(design.loss, NodewiseLoss):
         # Tables that share a program must not differ in their dtype.
-        large = cells >= _MANY_CELLS or basis.is_standardized
+        large = cells >= _MANY_CELLS or (basis.is_standardized and basis.grid_cells > _FEW_STATES)
     else:
         # Under a weak penalty, sums over completions would often take their slow path in float32.
         # With features each row has its states.
