@@ -23,7 +23,7 @@ class _Limits(NamedTuple):
     norms_kept: int
 
 
-# Ordered columns have so many terms above triples that the default search lists all only if that is this cheap.
+# In the standardized basis the default search lists all terms above triples only if that is this cheap.
 _CHEAP = _Limits(2e8, 2**16)
 # What the default search spends otherwise, and what search="global" may.
 _AFFORDABLE, _POSSIBLE = _Limits(5e10, 2**24), _Limits(5e12, 2**27)
@@ -54,11 +54,11 @@ class Search:
         grid_cells = (
             design.encoding.basis.grid_cells if rows.covariates is None and rows.mesh is None else np.inf
         )
-        # A grid has a cell for each bin of an ordered column, where the fields have only its few features.
-        affordable = _AFFORDABLE_STATES * (not design.options.degree)
-        on_grid = design.uses_states or grid_cells <= affordable
+        # The standardized basis serves the fits that choose their lam, which test the candidates many times over.
+        quick = design.encoding.basis.is_standardized
+        on_grid = design.uses_states or (grid_cells <= _AFFORDABLE_STATES and not quick)
         if asked in ("auto", "global") and (
-            on_grid or _within(design, top, _CHEAP if design.options.degree and top > 3 else _AFFORDABLE)
+            on_grid or _within(design, top, _CHEAP if quick and top > 3 else _AFFORDABLE)
         ):
             return cls(design, "global", on_grid, top)
         if asked == "global":

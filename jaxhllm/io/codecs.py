@@ -109,7 +109,7 @@ def decode(value: Any, record: type | None = None) -> Any:
 
 def field_names(kind: type) -> list[str]:
     """A field that takes no part in comparisons is no part of the value, and is not saved."""
-    return [field.name for field in dataclasses.fields(kind) if field.compare]
+    return [field.name for field in dataclasses.fields(kind) if field.metadata.get("saved", field.compare)]
 
 
 @cache

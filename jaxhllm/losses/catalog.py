@@ -59,6 +59,9 @@ def choose_kernel(loss: Loss, basis: Basis, rows: Rows, row_count: int) -> type[
         return StateKernel
     # Fewer rows than 256 take no less time than that many.
     break_even = _STATES_PER_CONDITIONAL * sum(basis.sizes) * max(row_count, 256)
-    few_states = basis.grid_cells <= min(max(break_even, 1), MAX_STATES)
+    # The fields of a standardized basis are few, and their programs serve other tables too.
+    few_states = basis.grid_cells <= min(
+        max(break_even, 1), _QUICK_STATES if basis.is_standardized else MAX_STATES
+    )
     # Only the kernel of fields can impute cells, or divide the rows among devices.
     return StateKernel if few_states and not rows.has_gaps and rows.mesh is None else FieldKernel

@@ -68,7 +68,9 @@ class Report:
     ignored: Mapping[Hashable, str] = field(default_factory=dict, compare=False)
     """The columns that were left out, each with the reason. They are saved with the model's variables."""
     selection: Selection | None = None
-    options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    options: Mapping[str, Any] = field(
+        default_factory=dict, compare=False, repr=False, metadata={"saved": True}
+    )
     """The keywords with which `fit` gives the model again. Empty for other learners."""
     extensions: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """A user's own loss, penalty or solver, of which `options` has only the name. They are never saved."""

@@ -38,7 +38,7 @@ def test_the_order_factor_rises_where_higher_terms_would_be_many_and_the_fit_sta
     counted = random_counts((4, 4, 4, 3), seed=2, rows=3000, spread=0.5)
     small, large = (hllm.fit(counted, counts="count", effort=effort) for effort in (0.005, 5))
     assert small.options["order_factor"] > large.options["order_factor"] == 3
-    assert len(small.terms) < len(large.terms)
+    assert small.options["order_factor"] * small.lam > 3 * large.lam
     assert (small.report.converged, small.report.proved) == (True, "all terms")
     again = hllm.fit(counted, **small.options)
     assert again.terms == small.terms

@@ -31,7 +31,9 @@ def test_held_out_scores_choose_a_good_lam_and_stop(options, method, regret, bes
     assert model.lam == tried.lams[np.argmin(tried.scores)]
     assert len(tried.lams) - np.argmin(tried.scores) <= 3
     assert model.log_prob(TEST).mean() > best_test_score - regret
-    assert model.report.objective == pytest.approx(hllm.fit(TRAIN, **model.options).report.objective, rel=1e-10)
+    assert model.report.objective == pytest.approx(
+        hllm.fit(TRAIN, **model.options).report.objective, rel=1e-10
+    )
 
 
 def test_validation_scores_are_the_models_own():
