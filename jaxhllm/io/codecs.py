@@ -108,7 +108,7 @@ def decode(value: Any, record: type | None = None) -> Any:
 
 
 def field_names(kind: type) -> list[str]:
-    """A field that takes no part in comparisons is no part of the value, and is not saved."""
+    """A field that takes no part in comparisons is not saved, unless it says so."""
     return [field.name for field in dataclasses.fields(kind) if field.metadata.get("saved", field.compare)]
 
 
