@@ -1,7 +1,7 @@
 """The fitted latent tree of continuous columns."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ from jaxhllm.model.answers import filled_in, like_rows
 from jaxhllm.model.evidence import Given
 from jaxhllm.model.queries import Columns, check_draws, positions
 from jaxhllm.model.report import Report
-from jaxhllm.model.storage import read_ignored
 from jaxhllm.model.topology import Topology
 
 Numbers = Float[np.ndarray, "rows columns"]
@@ -263,8 +262,7 @@ class GaussianTree:
         """
         sections, arrays = self.shape.parts()
         arrays |= {name: getattr(self, name) for name in _ARRAYS}
-        sections |= {"report": encode(self.report, Report), "ignored": encode(dict(self.report.ignored))}
-        write_archive(file, "GaussianTree", sections, arrays)
+        write_archive(file, "GaussianTree", sections | {"report": encode(self.report, Report)}, arrays)
 
     def __repr__(self) -> str:
         return (
@@ -321,7 +319,7 @@ class GaussianTree:
 
 def restore(archive: Archive) -> GaussianTree:
     shape, report = (
-        topology.restore(archive, ["report", "ignored"]),
+        topology.restore(archive, ["report"]),
         decode(archive.sections["report"], Report),
     )
     correlations, means, scales = map(archive.array, _ARRAYS)
@@ -334,4 +332,4 @@ def restore(archive: Archive) -> GaussianTree:
         and (np.isfinite(means + scales) & (scales >= 0)).all(),
         "its parameters do not fit its tree",
     )
-    return GaussianTree(shape, correlations, means, scales, replace(report, ignored=read_ignored(archive)))
+    return GaussianTree(shape, correlations, means, scales, report)

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from html import escape
+from numbers import Real
 
+from jaxhllm.data.columns import COUNTS
 from jaxhllm.data.variables import Variables
 from jaxhllm.model.report import NO_FIT, Report
 
@@ -75,6 +77,8 @@ def _parts(
 def _columns(variables: Variables, report: Report) -> Iterator[str]:
     """What was made of the table."""
     size = f"{report.observations:,.10g} observations" if report.observations else ""
+    ignored = {name: reason for name, reason in variables.ignored.items() if reason != COUNTS}
+    size += "".join(f", counted by {_name(name)}" for name in variables.ignored.keys() - ignored.keys())
     if set(variables.kinds) == {"nominal"}:
         yield ", ".join(filter(None, [size, "all columns nominal"]))
     else:
@@ -84,19 +88,23 @@ def _columns(variables: Variables, report: Report) -> Iterator[str]:
             yield from _listing(kind, [_column(variables, place) for place in places])
     merged = [f"{_name(name)} ({len(rare.labels):,} labels)" for name, rare in variables.rare.items()]
     yield from _listing("rare labels share a level", merged)
-    yield from _listing(
-        "left out", [f"{_name(name)} ({reason})" for name, reason in variables.ignored.items()]
-    )
+    yield from _listing("left out", [f"{_name(name)} ({reason})" for name, reason in ignored.items()])
 
 
 def _column(variables: Variables, place: int) -> str:
-    """A column's name, with the ends of its order if that is an order of words."""
+    """A column's name, with what its kind alone would leave a reader to guess."""
     name, levels = (
         _name(variables.names[place]),
         [level for level in variables.levels[place] if level is not None],
     )
     if variables.kind(place) == "ordinal" and len(levels) > 1 and isinstance(levels[0], str):
         return f"{name} ({_name(levels[0])} to {_name(levels[-1])})"
+    if (
+        variables.kind(place) == "nominal"
+        and len(levels) > 2
+        and all(isinstance(level, Real) for level in levels)
+    ):
+        return f"{name} ({len(levels)} numbers as labels)"
     return name
 
 

@@ -65,8 +65,8 @@ class Report:
     """How many of the observations had missing cells."""
     missing: str = "use"
     """What was done with them: "use", "level", "drop" or "refuse"."""
-    ignored: Mapping[Hashable, str] = field(default_factory=dict, compare=False)
-    """The columns that were left out, each with the reason. They are saved with the model's variables."""
+    ignored: Mapping[Hashable, str] = field(default_factory=dict, compare=False, metadata={"saved": True})
+    """The columns that were left out, each with the reason."""
     selection: Selection | None = None
     options: Mapping[str, Any] = field(
         default_factory=dict, compare=False, repr=False, metadata={"saved": True}

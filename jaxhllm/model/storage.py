@@ -4,7 +4,7 @@ Every release must open the files in tests/io/saved, so the names below, and the
 reports, can be added to but never changed.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,8 +55,6 @@ def model_parts(
             "factors": [{"kind": kinds[type(batch)]} for batch in batches],
             "report": encode(report, Report),
         }
-        if variables.ignored:
-            sections["ignored"] = encode(dict(variables.ignored))
         if len(hidden := hidden_of(variables)):
             sections["hidden"] = encode_variables(hidden)
         _check(variables, batches)
@@ -70,9 +68,10 @@ def model_parts(
 
 def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report]:
     """The parts of a saved model, whole and consistent."""
-    require_known(archive.sections, ("variables", "ignored", "hidden", "factors", "report"), "the section")
-    ignored = read_ignored(archive)
-    variables = replace(decode_variables(archive.sections["variables"]), ignored=ignored)
+    require_known(archive.sections, ("variables", "hidden", "factors", "report"), "the section")
+    report = decode(archive.sections["report"], Report)
+    require(isinstance(report, Report), "it has no report")
+    variables = replace(decode_variables(archive.sections["variables"]), ignored=dict(report.ignored))
     if "hidden" in archive.sections:
         variables = with_hidden(variables, decode_variables(archive.sections["hidden"]))
         require(len(set(variables.names)) == len(variables), "a hidden variable has the name of a column")
@@ -83,14 +82,7 @@ def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report
         kind = _KINDS[batch["kind"]]
         factors.append(kind(**{name: archive.array(_member(index, name)) for name in field_names(kind)}))
     _check(variables, factors)
-    report = decode(archive.sections["report"], Report)
-    require(isinstance(report, Report), "it has no report")
     return variables, tuple(factors), report
-
-
-def read_ignored(archive: Archive) -> dict[Hashable, str]:
-    """The columns that were left out, each with the reason."""
-    return dict(decode(archive.sections.get("ignored")) or {})
 
 
 def _member(index: int, field: str) -> str:

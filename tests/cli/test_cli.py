@@ -225,7 +225,7 @@ def test_a_raw_table_goes_in_and_numbers_come_out(suffix):
     fitted = run("fit", file, "--learner", "chow_liu", *kinds, "--save", "raw")
     assert fitted.err.count("\n") == 1
     assert (
-        "numeric: age, day\nordinal: size (venti to tall)\nnominal: zip\nleft out: id (an ID), note"
+        "numeric: age, day\nordinal: size (venti to tall)\nnominal: zip (20 numbers as labels)\nleft out: id"
         in fitted.out
     )
     assert run("score", "raw", file).out.endswith("over 400 observations\n")

@@ -343,6 +343,23 @@ def test_a_compressed_file_is_not_unpacked(saved):
         read_model(saved)
 
 
+def test_the_file_of_format_2_opens_whole():
+    """Never write this file again. It stands for the models that users have saved."""
+    model, rows = hllm.load(DATA / "format2.hllm"), pd.read_csv(DATA / "format2.csv")
+    assert list(model.kinds.values()) == ["numeric", "numeric", "numeric", "ordinal", "nominal"]
+    assert (model.report.ignored, model.options["lam"]) == ({"id": "an ID"}, 0.1)
+    np.testing.assert_allclose(model.log_prob(rows), rows["log_prob"], rtol=1e-9)
+    drawn = model.sample(300, seed=0)
+    assert [str(dtype) for dtype in drawn.dtypes[:4]] == [
+        "int64",
+        "float64",
+        "datetime64[us, Europe/Paris]",
+        "category",
+    ]
+    assert drawn["pay"].eq(0).any()
+    assert drawn["town"].nunique() > len(model.levels["town"])
+
+
 def test_the_file_of_format_1_opens_whole():
     """Never write this file again. It stands for the models that users have saved."""
     variables, factors, report = read_model(DATA / "format1.hllm")
