@@ -10,6 +10,9 @@ from jaxhllm.data.variables import Variables
 
 # A value is a spike if it holds this share of the column, and this many times as much as either neighbour.
 _SPIKE_SHARE, _SPIKE_RATIO = 0.05, 3
+# Products of high powers would be huge in corners that have no rows, and put the model's mass there. So the powers
+# of a numeric column are those of tanh of this times its scores.
+_LEVELLING = 0.6
 # Dependence on a column is looked for in its polynomials up to this degree, or in this many of its commonest levels.
 _PROBED_DEGREE, _PROBED_LEVELS = 2, 8
 
@@ -33,6 +36,8 @@ class Order(NamedTuple):
     """Equally spaced for an ordinal column. For a numeric one, the normal score of each bin's middle quantile."""
     apart: Bool[np.ndarray, " levels"]
     """The levels that need not behave like their neighbours: a spike, and the level for gaps."""
+    bounded: bool = False
+    """Whether degrees above the first are taken in scores that level off in the tails."""
 
     @classmethod
     def of(cls, variables: Variables, column: int, frequencies: Float[np.ndarray, " levels"]) -> Self:
@@ -43,7 +48,7 @@ class Order(NamedTuple):
         middles = np.where(apart, 0.5, np.cumsum(shares) - shares / 2)
         is_point = variables.bins[variables.names[column]].is_point
         apart[: len(is_point)] = find_spikes(shares)[: len(is_point)] & is_point
-        return cls(np.array([NormalDist().inv_cdf(middle) for middle in middles]), apart)
+        return cls(np.array([NormalDist().inv_cdf(middle) for middle in middles]), apart, bounded=True)
 
     def polynomials(
         self, frequencies: Float[np.ndarray, " levels"], degree: int
@@ -53,14 +58,21 @@ class Order(NamedTuple):
         >>> Order(np.arange(3.0), np.zeros(3, bool)).polynomials(np.ones(3) / 3, 1).round(2).tolist()
         [[-1.22], [0.0], [1.22]]
         """
-        found = ~self.apart[:, None] / np.sqrt(frequencies[~self.apart].sum())
-        for _ in range(min(degree, np.count_nonzero(~self.apart) - 1)):
-            following = self.scores * found[:, -1]
-            # One pass of Gram and Schmidt leaves rounding errors that grow with the degree.
-            for _ in range(2):
-                following = following - found @ ((frequencies * following) @ found)
-            found = np.column_stack([found, following / np.sqrt(frequencies @ following**2)])
+        bent = np.tanh(_LEVELLING * self.scores) if self.bounded else self.scores
+        found = powers = ~self.apart[:, None] / np.sqrt(frequencies[~self.apart].sum())
+        for power in range(min(degree, np.count_nonzero(~self.apart) - 1)):
+            powers = _extended(powers, bent * powers[:, -1], frequencies)
+            found = _extended(found, powers[:, -1] if power else self.scores * ~self.apart, frequencies)
         return found[:, 1:]
+
+
+def _extended(
+    basis: Float[np.ndarray, "levels width"], function: Float[np.ndarray, " levels"], frequencies: np.ndarray
+) -> Float[np.ndarray, "levels width+1"]:
+    """An orthonormal basis with one more function. One pass of Gram and Schmidt would leave rounding errors."""
+    for _ in range(2):
+        function = function - basis @ ((frequencies * function) @ basis)
+    return np.column_stack([basis, function / np.sqrt(frequencies @ function**2)])
 
 
 def probes(
