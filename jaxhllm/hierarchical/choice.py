@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import sqrt
+from math import comb, log, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from jaxhllm.tuning.splits import Folds
 _ENOUGH_CELLS, _FEWEST_SCORED = 2000, 100
 # Each lam is this share of the one before. Thirty of them span six powers of ten.
 _LAM_STEP, _MOST_LAMS = 0.6, 30
-# After its first lam, a path skips to this many times the lam at which independent pairs enter.
+# After its first lam, a path skips to at least this many times the lam at which independent pairs enter.
 _ABOVE_NOISE = 1.5
 # An information criterion jumps whenever a term enters, so it is given one more lam to recover.
 _HELD_OUT_TURNED, _CRITERION_TURNED = patience(2, errors=1.0), patience(3)
@@ -73,10 +73,8 @@ def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = Fal
 
     start = replace(state.select(range(1, count + 1)), batched=batched)
     # The best lam lets in some pairs that are only noise, so there is no need to try those far above that.
-    known_noise = design.encoding.basis.is_standardized and design.loss.is_likelihood and tunes_factor
-    lams = _lams(
-        first_lam(state), _ABOVE_NOISE * noise_level(design, observations, 2) if known_noise else np.inf
-    )
+    known_noise = tunes_factor and design.loss.is_likelihood
+    lams = _lams(first_lam(state), _above_noise(design, observations) if known_noise else np.inf)
     return _descend(Choice(start, weights[weights > 0], folds.scored), evaluate, lams, folds.method)
 
 
@@ -97,6 +95,13 @@ def _with_factor(state: FitState, lam: float, observations: float) -> FitState:
     factor = order_factor(state.iterates[0], lam, observations)
     same = factor == state.design.penalty.order_factor
     return state if same else state.with_design(state.design.with_order_factor(factor))
+
+
+def _above_noise(design: Design, observations: float) -> float:
+    """A lam at which few independent pairs enter. The largest of many small pairs' gradients is far above their mean."""
+    widths = np.sort(design.encoding.basis.widths)
+    extreme = sqrt(2 * log(max(comb(len(widths), 2), 1)) / widths[:2].prod())
+    return max(_ABOVE_NOISE, extreme) * noise_level(design, observations, 2)
 
 
 def _lams(first: float, highest_second: float) -> Iterator[float]:
