@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from math import comb, log, sqrt
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ _ENOUGH_CELLS, _FEWEST_SCORED = 2000, 100
 _LAM_STEP, _MOST_LAMS = 0.6, 30
 # After its first lam, a path skips to at least this many times the lam at which independent pairs enter.
 _ABOVE_NOISE = 1.5
+# Where one measurement is a function of another, the score gains without end, by ever steeper weights that only
+# tell neighbouring bins apart. So with ordered columns, a path ends at this share of the noise.
+_LEAST_SHARE_OF_NOISE = 0.02
 # An information criterion jumps whenever a term enters, so it is given one more lam to recover.
 _HELD_OUT_TURNED, _CRITERION_TURNED = patience(2, errors=1.0), patience(3)
 # The path also ends when the next lam promises less than this share of the score's standard error.
@@ -72,9 +76,7 @@ def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = Fal
         return state, np.concatenate(losses)[weights > 0]
 
     start = replace(state.select(range(1, count + 1)), batched=batched)
-    # The best lam lets in some pairs that are only noise, so there is no need to try those far above that.
-    known_noise = tunes_factor and design.loss.is_likelihood
-    lams = _lams(first_lam(state), _above_noise(design, observations) if known_noise else np.inf)
+    lams = _lams(first_lam(state), design, observations, skips=tunes_factor and design.loss.is_likelihood)
     return _descend(Choice(start, weights[weights > 0], folds.scored), evaluate, lams, folds.method)
 
 
@@ -88,7 +90,9 @@ def by_criterion(state: FitState, method: str, observations: float, *, tunes_fac
         cost = complexity(design, state.active, observations, extended=method == "ebic")
         return state, float(np.average(losses, weights=design.data.rows.counts)) + cost
 
-    return _descend(Choice(state), evaluate, _lams(first_lam(state), np.inf), method)
+    return _descend(
+        Choice(state), evaluate, _lams(first_lam(state), design, observations, skips=False), method
+    )
 
 
 def _with_factor(state: FitState, lam: float, observations: float) -> FitState:
@@ -104,9 +108,12 @@ def _above_noise(design: Design, observations: float) -> float:
     return max(_ABOVE_NOISE, extreme) * noise_level(design, observations, 2)
 
 
-def _lams(first: float, highest_second: float) -> Iterator[float]:
+def _lams(first: float, design: Design, observations: float, *, skips: bool) -> Iterator[float]:
+    """The best lam lets in some pairs that are only noise, so with `skips` those far above that are left out."""
     yield first
-    yield from geometric(min(first * _LAM_STEP, highest_second), _LAM_STEP, _MOST_LAMS - 1)
+    second = min(first * _LAM_STEP, _above_noise(design, observations) if skips else np.inf)
+    least = _LEAST_SHARE_OF_NOISE * noise_level(design, observations, 2) if design.options.degree else 0
+    yield from takewhile(lambda lam: lam >= least, geometric(second, _LAM_STEP, _MOST_LAMS - 1))
 
 
 def _descend(

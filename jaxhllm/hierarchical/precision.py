@@ -36,6 +36,9 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     if design.options.tolerance is not None:
         return slack * design.options.tolerance
     basis = design.encoding.basis
+    if design.options.degree and lam > 0:
+        # The bins' main effects have long, flat valleys, in which many more steps would gain next to nothing.
+        return slack * _LOOSEST
     # A fit whose rows could not stay in float32 would have to compile all its programs again.
     if working_dtype() == np.float32 or (basis.is_standardized and basis.grid_cells > _FEW_STATES):
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOAT32_TOLERANCE, _LOOSEST))
