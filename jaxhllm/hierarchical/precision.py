@@ -36,11 +36,14 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     if design.options.tolerance is not None:
         return slack * design.options.tolerance
     basis = design.encoding.basis
-    if design.options.degree and lam > 0:
+    if design.options.degree and lam > 0 and slack == 1:
         # The bins' main effects have long, flat valleys, in which many more steps would gain next to nothing.
-        return slack * _LOOSEST
+        return _LOOSEST
     # A fit whose rows could not stay in float32 would have to compile all its programs again.
-    if working_dtype() == np.float32 or (basis.is_standardized and basis.grid_cells > _FEW_STATES):
+    stays_mixed = basis.is_standardized and (
+        basis.grid_cells > _FEW_STATES or (design.options.degree and lam > 0)
+    )
+    if working_dtype() == np.float32 or stays_mixed:
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOAT32_TOLERANCE, _LOOSEST))
     if basis.grid_cells > _FEW_STATES or design.imputes:
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))

@@ -23,9 +23,9 @@ class _Limits(NamedTuple):
     norms_kept: int
 
 
-# In the standardized basis the default search lists all terms above triples only if that is this cheap.
-_CHEAP = _Limits(2e8, 2**16)
-# What the default search spends otherwise, and what search="global" may.
+# What the default search spends in the standardized basis: on all triples, and on all terms of higher orders.
+_TRIPLES, _HIGHER = _Limits(1e10, 2**24), _Limits(2e8, 2**16)
+# What it spends otherwise, and what search="global" may.
 _AFFORDABLE, _POSSIBLE = _Limits(5e10, 2**24), _Limits(5e12, 2**27)
 # The default search goes through all states up to this many.
 _AFFORDABLE_STATES = 2**22
@@ -57,9 +57,8 @@ class Search:
         # The standardized basis serves the fits that choose their lam, which test the candidates many times over.
         quick = design.encoding.basis.is_standardized
         on_grid = design.uses_states or (grid_cells <= _AFFORDABLE_STATES and not quick)
-        if asked in ("auto", "global") and (
-            on_grid or _within(design, top, _CHEAP if quick and top > 3 else _AFFORDABLE)
-        ):
+        triples, higher = (_TRIPLES, _HIGHER) if quick else (_AFFORDABLE, _AFFORDABLE)
+        if asked in ("auto", "global") and (on_grid or _within(design, top, higher if top > 3 else triples)):
             return cls(design, "global", on_grid, top)
         if asked == "global":
             on_grid, columns = grid_cells <= MAX_STATES, len(design.encoding.columns)
@@ -72,9 +71,7 @@ class Search:
             return cls(design, "global", on_grid, top)
         if asked == "boundary":
             return cls(design, "boundary", on_grid, min(top, 2))
-        return cls(
-            design, "extended", on_grid, min(top, 3 if on_grid or _within(design, 3, _AFFORDABLE) else 2)
-        )
+        return cls(design, "extended", on_grid, min(top, 3 if on_grid or _within(design, 3, triples) else 2))
 
     @property
     def proved(self) -> str:
