@@ -102,7 +102,7 @@ def _with_factor(state: FitState, lam: float, observations: float) -> FitState:
 
 
 def _above_noise(design: Design, observations: float) -> float:
-    """A lam at which few independent pairs enter. The largest of many small pairs' gradients is far above their mean."""
+    """A lam at which few independent pairs enter. The largest gradient of many small pairs is far above the mean."""
     widths = np.sort(design.encoding.basis.widths)
     extreme = sqrt(2 * log(max(comb(len(widths), 2), 1)) / widths[:2].prod())
     return max(_ABOVE_NOISE, extreme) * noise_level(design, observations, 2)
