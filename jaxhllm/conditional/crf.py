@@ -41,6 +41,9 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report, Selection
 from jaxhllm.tuning.splits import Folds
 
+# Two penalties are chosen on the same folds, so as many are scored as hold this many rows: more than `fit` needs.
+_ENOUGH_SCORED = 500
+
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class HierarchicalCRF(MultiLabelClassifier):
@@ -211,9 +214,8 @@ class HierarchicalCRF(MultiLabelClassifier):
         )
         if lam is None or ridge is None:
             units = sampling_units(dataset.features, dataset.codes, dataset.counts)
-            folds = Folds.split(
-                units.merged(design.data.places, len(design.data.rows.counts)), self.folds, self.seed, "auto"
-            )
+            merged = units.merged(design.data.places, len(design.data.rows.counts))
+            folds = Folds.split(merged, self.folds, self.seed, "auto", _ENOUGH_SCORED)
             optimum, ridge, selection = tune(initial_state(design, folds.counts), folds, lam, ridge)
         else:
             state, selection = replace(initial_state(design), feature_ridge=ridge), None

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxhllm.hierarchical.choice import by_held_out_score
 from jaxhllm.hierarchical.iterate import Iterate
-from jaxhllm.hierarchical.precision import ROUGH
+from jaxhllm.hierarchical.precision import SCORING
 from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import optimize, optimize_terms
 from jaxhllm.model.report import Selection
@@ -36,7 +36,7 @@ def tune(
     if lam is None:
         state = replace(state, feature_ridge=on_folds.feature_ridge)
         lam, selection, on_folds = by_held_out_score(
-            optimize_terms(state, forced, [1.0] * len(state.iterates), slack=ROUGH), folds
+            optimize_terms(state, forced, [1.0] * len(state.iterates), slack=SCORING), folds
         )
     if ridge is None:
         on_folds = _tune_ridge(on_folds, folds.tests, lam)
@@ -50,9 +50,9 @@ def _tune_ridge(state: FitState, tests: Sequence[np.ndarray], lam: float | None)
     def evaluate(state: FitState, ridge: float) -> tuple[FitState, float]:
         state, lams = replace(state, feature_ridge=ridge), [lam or 1.0] * len(tests)
         if lam is None:
-            state = optimize_terms(state, state.design.constraints.forced, lams, slack=ROUGH)
+            state = optimize_terms(state, state.design.constraints.forced, lams, slack=SCORING)
         else:
-            state = optimize(state, lams, slack=ROUGH)
+            state = optimize(state, lams, slack=SCORING)
         return state, sum(fit.row_losses() @ test for fit, test in zip(state.iterates, tests, strict=True))
 
     def ridges(first: float, factor: float) -> Iterator[float]:

@@ -26,6 +26,8 @@ _USUAL_PARAMS = 2**14
 _PARAMS_PER_OBSERVATION = 4
 # A param costs the solver about as much as this many cells of the table cost the loss.
 _CELLS_PER_PARAM = 64
+# And as much as this many multiplications in a matrix product.
+_PRODUCTS_PER_PARAM = 1024
 # These axes depend on the table alone.
 _TABLE_AXES = ("levels", "width", "features", "tile_height", "mains")
 # All columns are padded alike while their log-odds then take at most this many multiplications.
@@ -55,7 +57,11 @@ class Capacity:
         cells, pairs = all_cells(design), basis.channels * sum_of_products(basis.widths, 2)[2]
         useful = max(_PARAMS_PER_OBSERVATION * design.data.observations, 2 * pairs)
         affordable = max(_USUAL_PARAMS, design.data.padded_length * basis.features / _CELLS_PER_PARAM)
-        budget = min(useful, affordable, _MOST_PARAMS) / encoding.copies
+        budget = min(useful, affordable)
+        if encoding.covariates is not None and design.uses_states:
+            # Each row sums over all states, beside which spare params cost little.
+            budget = max(budget, design.data.padded_length * basis.grid_cells / _PRODUCTS_PER_PARAM)
+        budget = min(budget, _MOST_PARAMS) / encoding.copies
         one_weight = encoding.parameterization == "ising"
         pair_size = 1 if one_weight else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)
         # A membership of a term in a group costs the solver about as much as a param, so they share the budget.

@@ -31,6 +31,8 @@ from jaxhllm.tuning.path import warm_start
 
 # While the entering terms are over `_MANY` of the working set, it is solved only to this share of their moves.
 _LOOSENESS, _MANY = 0.05, 0.1
+# A solve that comes within this factor of the final tolerance goes on to it, since a new one has no memory.
+_NEARLY_FINAL = 3.0
 # Terms that would enter at this share of lam are taken along, or each would cost a solve of its own.
 _NEARLY = 0.9
 # One expansion adds as many cells as are active, or this many, or this share of the capacity if that is more.
@@ -209,7 +211,8 @@ def _expand(
     )
     working = _enlarged(state, kept, list(entering), list(entering | nearly), precise)
     loose = min(_LOOSENESS * _length(entering), reached / 2)
-    return progress._replace(working=working), loose if len(entering) > _MANY * len(working) else final
+    worth_stopping = len(entering) > _MANY * len(working) and loose > _NEARLY_FINAL * final
+    return progress._replace(working=working), loose if worth_stopping else final
 
 
 def _entering(
