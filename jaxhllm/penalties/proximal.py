@@ -45,6 +45,12 @@ class Sweep(NamedTuple):
     excess: Float[AnyArray, " groups"]
     """By what share each group's part of the subgradient is longer than its radius. Zero at the answer, or less."""
 
+    @property
+    def errors(self) -> Float[AnyArray, " groups"]:
+        """A group that vanishes may fall short of its radius, and any other must meet it."""
+        xp = namespace(self.excess)
+        return xp.where(self.vanishes, xp.maximum(self.excess, 0), xp.abs(self.excess))
+
 
 def proximal_point(
     x: Float[AnyArray, " size"], groups: Groups, radii: Float[AnyArray, " groups"], sweeps: int
@@ -73,8 +79,7 @@ def shrinkage(
     """
     last = sweep_groups(x, groups, radii, start, resolution=resolution, sweeps=sweeps)
     xp = namespace(last.factors)
-    errors = xp.where(last.vanishes, xp.maximum(last.excess, 0), xp.abs(last.excess))
-    return xp.where(groups.covered(last.vanishes, len(x)), 0.0, last.factors), last.estimates, errors
+    return xp.where(groups.covered(last.vanishes, len(x)), 0.0, last.factors), last.estimates, last.errors
 
 
 def sweep_groups(
