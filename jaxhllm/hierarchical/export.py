@@ -28,7 +28,7 @@ def to_model(optimum: Iterate, *, given_terms: bool = False, with_goodness: bool
     """The model at an optimum. With `given_terms` its terms were not searched for, and are all kept."""
     design, problem, report = optimum.design, optimum.problem, _report(optimum, given_terms)
     kept = problem.layout.terms if given_terms else design.constraints.forced
-    factors = to_factors(design, problem.layout, problem.objective, optimum.params, kept)
+    factors = to_factors(design, problem.layout, problem.objective, optimum.padded_params, kept)
     return Model(
         design.encoding.variables, factors, replace(report, **_goodness(optimum)) if with_goodness else report
     )

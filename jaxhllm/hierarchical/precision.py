@@ -47,6 +47,13 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOAT32_TOLERANCE, _LOOSEST))
     if basis.grid_cells > _FEW_STATES or design.imputes:
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))
+    if (
+        slack == 1
+        and design.encoding.covariates
+        and basis.grid_cells * design.data.padded_length <= _FEW_STATES
+    ):
+        # Only a weak ridge holds the slopes of so few rows, so they need this to be as precise as other weights.
+        return _TIGHTEST / 100
     return _TIGHTEST if slack == 1 else slack * _FLOOR
 
 

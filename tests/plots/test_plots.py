@@ -275,7 +275,7 @@ def test_without_matplotlib_the_message_names_the_extra(monkeypatch):
 
 def test_a_model_shows_how_it_was_fitted():
     plain = model_of("ab", [((0, 1), SIGNS)], selection=None)
-    assert len(repr(plain).splitlines()) == 4
+    assert len(repr(plain).splitlines()) == 5
     model = model_of(
         "ab", [], incomplete=1200.0, missing="drop", deviance=3.5, df=2, p_value=0.1738, maximum_exists=False
     )
