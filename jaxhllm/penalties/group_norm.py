@@ -1,6 +1,7 @@
 """A sum of overlapping group norms, in the form that the solvers ask for."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
@@ -10,7 +11,9 @@ from jaxhllm.penalties.groups import Groups
 from jaxhllm.penalties.proximal import NormEstimates, shrinkage, sweep_groups
 
 # The solvers call the maps again and again on nearby points, and each call resumes from the last. So few sweeps do.
-_PROX_SWEEPS, _CAUTIOUS_SWEEPS, _CONE_SWEEPS = 1, 4, 30
+_PROX_SWEEPS, _CONE_SWEEPS = 1, 30
+# The bounds on the sweeps of `cautious_prox`.
+_FEWEST_SWEEPS, _MOST_SWEEPS = 2, 30
 # The first estimate of a zero group's norm. It is well above zero, since estimates fall faster than they rise.
 _NEW_NORM = 1e-3
 
@@ -71,22 +74,34 @@ class GroupNorm(eqx.Module):
         step: Float[Array, ""],
         memory: NormEstimates,
         old: Float[Array, " size"],
+        accuracy: Float[Array, ""],
     ) -> tuple[Float[Array, " size"], NormEstimates, Float[Array, ""]]:
-        """`prox`, but a group that is zero in `old` stays so until its new norm is larger than its error."""
-        groups, radii = self.groups, step * self.radii
-        last = sweep_groups(
-            self._block_norms(x),
-            groups,
-            radii,
-            memory,
-            resolution=jnp.minimum(step, 1) * self.resolution,
-            sweeps=_CAUTIOUS_SWEEPS,
-        )
-        in_doubt = (self.norms(old) == 0) & (last.estimates.norms < radii * jnp.abs(last.excess))
-        zero = last.vanishes | in_doubt
-        errors = self.radii * jnp.maximum(last.excess, 0) + zero * last.estimates.norms / step
-        factors = jnp.where(groups.covered(zero, self.blocks), 0.0, last.factors)
-        return self._rescale(x, factors), last.estimates, jnp.linalg.norm(errors)
+        """`prox`, with sweeps until its error is within `accuracy`. Nested groups near their thresholds need many.
+
+        A group that is zero in `old` stays so until its new norm is larger than its error.
+        """
+        groups, radii, norms = self.groups, step * self.radii, self._block_norms(x)
+        was_zero, resolution = self.norms(old) == 0, jnp.minimum(step, 1) * self.resolution
+
+        def advance(carry: tuple) -> tuple:
+            last = sweep_groups(norms, groups, radii, carry[0], resolution=resolution, sweeps=1)
+            zero = last.vanishes | (was_zero & (last.estimates.norms < radii * jnp.abs(last.excess)))
+            # A group that falls short of its radius is still shrinking, but it cannot go further than to zero.
+            distance, short = last.estimates.norms / step, self.radii * jnp.maximum(-last.excess, 0)
+            errors = self.radii * jnp.maximum(last.excess, 0) + jnp.where(
+                zero, distance, jnp.minimum(short, distance)
+            )
+            return last.estimates, last.factors, zero, jnp.linalg.norm(errors), carry[-1] + 1
+
+        def unfinished(carry: tuple) -> Array:
+            *_, error, sweeps = carry
+            return (sweeps < _FEWEST_SWEEPS) | (
+                (error > jnp.maximum(accuracy, self.resolution)) & (sweeps < _MOST_SWEEPS)
+            )
+
+        start = memory, norms, was_zero, jnp.zeros((), x.dtype), jnp.int32(0)
+        memory, factors, zero, error, _ = jax.lax.while_loop(unfinished, advance, start)
+        return self._rescale(x, jnp.where(groups.covered(zero, self.blocks), 0.0, factors)), memory, error
 
     def start_projection(self, x: Float[Array, " size"]) -> Corrections:
         return Corrections.zeros(self.groups, x)

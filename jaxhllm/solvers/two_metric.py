@@ -24,6 +24,11 @@ from jaxhllm.solvers.pairs import Pairs
 
 # A coordinate's curvature is learnt from about the last twenty steps, and stays within this factor of the mean.
 _FORGETTING, _WIDEST_SPREAD = 0.95, 30.0
+# A group is nearly zero where the penalty has this many times the loss's curvature. An L-BFGS step could turn it
+# right round, so it is left to the proximal step.
+_NEARLY_ZERO = 10.0
+# The error of the proximal step is brought down to this share of the gradient in the other coordinates.
+_FORCING = 0.3
 # A step that raises the objective is shortened by this factor, and a success lengthens it again.
 _BACKTRACK = 0.3
 
@@ -35,7 +40,9 @@ class GroupPenalty(ProximalPenalty, Protocol):
         """What `x` is multiplied by to give the gradient of the norms that are not zero."""
         ...
 
-    def cautious_prox(self, x: Vector, step: Scalar, memory: Any, old: Vector) -> tuple[Vector, Any, Scalar]:
+    def cautious_prox(
+        self, x: Vector, step: Scalar, memory: Any, old: Vector, accuracy: Scalar
+    ) -> tuple[Vector, Any, Scalar]:
         """Like `prox`, for a solver that uses only the zeros, and the groups that leave zero since `old`."""
         ...
 
@@ -84,24 +91,27 @@ class TwoMetric(eqx.Module):
         accepted = point.objective <= state.lowest + point.noise
         current, ridge = select(accepted, (point, state.trial_ridge), (state.current, state.ridge))
         length = jnp.where(accepted, jnp.minimum(state.length / _BACKTRACK, 1), state.length * _BACKTRACK)
-        x, nonzero = current.x, current.x != 0
+        x, smooth_here = current.x, _is_smooth(current.x, ridge, step)
 
         # The two loops of L-BFGS, with the proximal step taken between them, where the gradient is smallest.
-        slope = nonzero * (current.gradient + ridge * x)
+        slope = smooth_here * (current.gradient + ridge * x)
         first = dot(memory.inverse, memory.along(memory.moves, slope))
-        explained = nonzero * memory.combined(first, memory.changes)
+        explained = smooth_here * memory.combined(first, memory.changes)
         stepped = x - step * (current.gradient - explained)
-        proximal, prox_memory, error = penalty.cautious_prox(stepped, step, state.prox_memory, x)
+        accuracy = _FORCING * jnp.linalg.norm(slope)
+        proximal, prox_memory, error = penalty.cautious_prox(stepped, step, state.prox_memory, x, accuracy)
         direction = (slope - explained) / (1 / (step * spread) + ridge)
         second = dot(first - memory.along(memory.changes, direction), memory.inverse)
         direction += memory.combined(second, memory.moves)
 
-        moved = x + length * jnp.where(nonzero, -direction, proximal)
+        moved = x + length * jnp.where(smooth_here, -direction, proximal - x)
         moved = jnp.where(penalty.reversed(x, moved) | ((proximal == 0) & (length == 1)), 0.0, moved)
         trial_ridge = penalty.ridge(moved)
-        subgradient = jnp.where(moved == 0, (stepped - proximal) / step, trial_ridge * moved)
-        # The proximal step's subgradient holds at a zero only as far as that step is zero there too.
-        error += jnp.linalg.norm(jnp.where(moved == 0, proximal, 0.0)) / step
+        # Near zero the penalty's gradient swings with the least move, so the proximal step's subgradient is taken.
+        # That holds as far as the trial is the proximal point.
+        near_zero = ~smooth_here | (moved == 0)
+        subgradient = jnp.where(near_zero, (stepped - proximal) / step, trial_ridge * moved)
+        error += jnp.linalg.norm(near_zero * (proximal - moved)) / step
         lowest = jnp.minimum(state.lowest, current.objective)
         prox_memory = select(jnp.isfinite(error), prox_memory, state.prox_memory)
         return (
@@ -110,12 +120,17 @@ class TwoMetric(eqx.Module):
         )
 
 
+def _is_smooth(x: Vector, ridge: Vector, step: Scalar) -> Bool[Array, " size"]:
+    return (x != 0) & (ridge * step < _NEARLY_ZERO)
+
+
 def _learn(state: _State, point: Point) -> tuple[Pairs, Float[Array, "2 size"], Vector, Scalar]:
     """From the move to `point`: the memory, the running squares, each coordinate's share of the step, and the step."""
     old, new = state.current.x, point.x
     move, gradient_change = new - old, point.gradient - state.current.gradient
     smooth_change = ((move != 0) | (new != 0)) * gradient_change
-    change = smooth_change + ((old != 0) & (new != 0)) * (state.trial_ridge * new - state.ridge * old)
+    both = _is_smooth(old, state.ridge, state.step) & _is_smooth(new, state.trial_ridge, state.step)
+    change = smooth_change + both * (state.trial_ridge * new - state.ridge * old)
     useful, product = shows_curvature(move, change), jnp.sum(move * change)
     # Each pair is scaled to a product of one, so that the short late steps count as much as the early ones.
     scale = jax.lax.rsqrt(jnp.where(useful, product, 1.0))
