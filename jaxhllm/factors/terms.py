@@ -37,6 +37,12 @@ def closure(terms: Iterable[Term]) -> set[Term]:
     return closed
 
 
+def highest(terms: Iterable[Term]) -> list[Term]:
+    """The terms of a hierarchical set that lie in no other, in order."""
+    terms = set(terms)
+    return in_order(terms - {face for term in terms for face in faces(term)})
+
+
 def all_terms(variables: int, max_order: int) -> list[Term]:
     return [term for order in range(2, max_order + 1) for term in combinations(range(variables), order)]
 

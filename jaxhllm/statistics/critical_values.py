@@ -1,4 +1,4 @@
-"""How much a term must take off the deviance to count as real."""
+"""How much a false term takes off the deviance."""
 
 from collections.abc import Sequence
 
@@ -16,20 +16,18 @@ from jaxhllm.statistics.sparse_tables import bartlett_factor, terms_distribution
 _DENSE = 40
 
 
-def critical_value(
+def term_distribution(
     observations: Observations,
     codes: Int[np.ndarray, "order rows"],
     df: int,
-    risk: float,
     bases: Sequence[Float[np.ndarray, "levels width"]] | None = None,
-) -> float:
-    """The deviance that a false term of these columns exceeds with probability `risk`.
+) -> NullDistribution:
+    """Of the deviance of a false term of these columns.
 
-    It is the chi-squared quantile, raised where the term's margin is sparse or the design loses precision. Both
-    corrections are judged from the margin alone, so neither is trusted to lower it. A term that is not a full
-    table has `bases`: for each column, the functions of its levels that the term multiplies.
+    It is chi-squared, corrected where the term's margin is sparse or the design changes the precision. A term
+    that is not a full table has `bases`: for each column, the functions of its levels that the term multiplies.
     """
-    usual = null = NullDistribution.chi_squared(df)
+    null = NullDistribution.chi_squared(df)
     counts = observations.counts * observations.effective_size / observations.counts.sum()
     if bases is None:
         margin = margin_of(codes, counts)
@@ -48,16 +46,4 @@ def critical_value(
             else basis_design_effect(observations, codes, bases)
         )
         null = NullDistribution(null.mean * effect.mean, null.df * effect.df, null.df * effect.denominator_df)
-    return max(usual.quantile(risk), null.quantile(risk))
-
-
-def imputation_effect(
-    observations: Observations, codes: Int[np.ndarray, "order rows"], copies: float
-) -> float:
-    """The factor by which filling in gaps, `copies` times each, inflates a false term's deviance.
-
-    Only the rows that have all the term's columns tell of it, and the others repeat what the model made of those.
-    The draws add their own noise, whose variance is that of stochastic EM at its fixed point (Nielsen, 2000).
-    """
-    lost = min(np.average(codes.min(axis=0) == MISSING, weights=observations.counts), 1 - 1e-9)
-    return float((1 + lost / (1 + lost) / copies) / (1 - lost))
+    return null

@@ -32,6 +32,7 @@ from jaxhllm.hierarchical.precision import ROUGH
 from jaxhllm.hierarchical.working_set import initial_state, optimize, optimize_terms
 from jaxhllm.model.model import Model
 from jaxhllm.statistics.design_effects import effective_size
+from jaxhllm.statistics.error_rates import Correction, ErrorRate
 from jaxhllm.tuning.splits import Folds, read_validation
 
 Goal = Literal["prediction", "structure"]
@@ -44,6 +45,8 @@ def fit(
     *,
     lam: float | None = None,
     goal: Goal = "prediction",
+    alpha: float | None = None,
+    correction: Correction | None = None,
     counts: CountsLike = None,
     weights: ColumnLike = None,
     strata: ColumnLike = None,
@@ -63,6 +66,9 @@ def fit(
         table: A data frame, a labelled cross-table, a 2-D array or the path of a CSV file.
         lam: The strength of the penalty. By default it is chosen as `select` says.
         goal: "prediction" keeps all terms that are active at lam. "structure" keeps only those that pass a test.
+        alpha: With goal="structure", the error rate to hold. The default is stricter than 0.05, and falls with the rows.
+        correction: What alpha bounds: the chance of any false term ("bonferroni", the default), or the expected
+            share of false ones among the terms ("fdr", for which alpha is 0.05 unless given).
         counts: How many observations each row stands for: a column's name, or one number for each row.
         weights: Sampling weights, given in the same way. Their scale does not matter.
         strata: The stratum of each row in a survey's design.
@@ -84,6 +90,7 @@ def fit(
     """
     settings = Options.of(options)
     check_choice("goal", goal, Goal)
+    error_rate = ErrorRate.of(alpha, correction, goal)
     check_choice("select", select, Select)
     check_count("folds", folds, least=2)
     lam = None if lam is None else check_number("lam", lam)
@@ -116,7 +123,8 @@ def fit(
         else:
             state = initial_state(design, on_solve=bar.describe)
         if goal == "structure":
-            state, terms = prune(optimize(state, [lam], slack=ROUGH), lam, observations_in(design, dataset))
+            state = optimize(state, [lam], slack=ROUGH)
+            state, terms = prune(state, lam, observations_in(design, dataset), error_rate)
         else:
             state = optimize(state, [lam])
             terms = state.active
@@ -132,6 +140,7 @@ def fit(
     sampling = {"counts": counts, "weights": weights, "strata": strata, "clusters": clusters}
     named = {key: plain(name) for key, name in sampling.items() if name is not None and np.ndim(name) == 0}
     named |= ({"goal": goal} if goal != "prediction" else {}) | ({"refit": True} if refit else {})
+    named |= error_rate.keywords()
     return Model(
         model.variables,
         model.factors,

@@ -25,6 +25,7 @@ from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import ROUGH
 from jaxhllm.hierarchical.working_set import initial_state, optimize
 from jaxhllm.model.report import ConvergenceWarning
+from jaxhllm.statistics.error_rates import Correction, ErrorRate
 from jaxhllm.tuning.splits import half_sample
 
 _FOLDS = 5
@@ -36,6 +37,8 @@ def bootstrap_terms(
     *,
     lam: float | None = None,
     goal: Goal | None = None,
+    alpha: float | None = None,
+    correction: Correction | None = None,
     resamples: int = 100,
     counts: CountsLike = None,
     weights: ColumnLike = None,
@@ -55,6 +58,8 @@ def bootstrap_terms(
         goal: With "structure", a term counts as selected only if it passes its test, and with "prediction"
             whenever it is active. The default is "structure" unless `lam` is given, because a lam that was chosen to
             predict keeps the same weak false terms in most halves.
+        alpha: The error rate that the tests hold in each half, as in `fit`.
+        correction: "bonferroni" or "fdr", as in `fit`.
         resamples: How many halves to fit.
         counts: A column's name, or one number for each row.
         weights: Sampling weights, as in `fit`.
@@ -80,8 +85,10 @@ def bootstrap_terms(
     if design.data.devices.spans_processes:
         raise ValueError("Processes cannot share a bootstrap. Pass jax.local_devices().")
     if goal is None:
-        goal = "structure" if lam is None and design.loss.is_likelihood else "prediction"
+        tested = (lam is None and design.loss.is_likelihood) or alpha is not None or correction is not None
+        goal = "structure" if tested else "prediction"
     check_choice("goal", goal, Goal)
+    error_rate = ErrorRate.of(alpha, correction, goal)
     check_supported(design, goal=goal)
     observations, random = observations_in(design, dataset), np.random.default_rng(checked.seed)
 
@@ -104,7 +111,7 @@ def bootstrap_terms(
             whole = replace(whole, capacity=batch.capacity, imputer=batch.imputer)
             for member, optimum in enumerate(batch.iterates[: resamples - done]):
                 if goal == "structure":
-                    selected.update(prune(batch.select([member]), half_lam, halves[member])[1])
+                    selected.update(prune(batch.select([member]), half_lam, halves[member], error_rate)[1])
                 else:
                     selected.update(optimum.active)
                 unconverged += not optimum.converged
