@@ -14,6 +14,10 @@ from .data.prepare import bin_columns as bin_columns
 from .data.prepare import merge_rare as merge_rare
 from .estimators.log_linear import LogLinearClassifier as LogLinearClassifier
 from .estimators.log_linear import LogLinearModel as LogLinearModel
+from .findings.groups import Comparison as Comparison
+from .findings.groups import compare_groups as compare_groups
+from .findings.summary import Summary as Summary
+from .findings.summary import summary as summary
 from .hierarchical.export import as_model as as_model
 from .hierarchical.learner.fit import fit as fit
 from .hierarchical.learner.paths import fit_path as fit_path

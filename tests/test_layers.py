@@ -20,7 +20,7 @@ LAYERS = [
     {"statistics", "optim", "extend"},
     {"hierarchical.learner"},
     {"estimators.base"},
-    {"graphs", "sparsity", "conditional"},
+    {"findings", "graphs", "sparsity", "conditional"},
     {"latent"},
     {"estimators", "plots"},
     {"cli"},

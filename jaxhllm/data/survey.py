@@ -84,6 +84,11 @@ def read_survey(
     return _with_design(dataset, observations, row_weights, columns.get("strata"), columns.get("clusters"))
 
 
+def named_columns(**sampling: ColumnLike) -> dict[str, Hashable]:
+    """Those of the counts, weights, strata and clusters that were given as the names of columns."""
+    return {key: plain(name) for key, name in sampling.items() if name is not None and np.ndim(name) == 0}
+
+
 def read_coarsely(
     table: TableLike, counts: CountsLike, missing: MissingPolicy, kinds: KindKeywords | None = None
 ) -> Dataset:

@@ -98,11 +98,15 @@ class Report:
     """The column position and code of each level with no rows that an unpenalised fit left out."""
     covariance: Covariance | None = field(default=None, repr=False)
 
-    # What `anova` needs of an unpenalised fit.
+    # What `anova` and `summary` need of an unpenalised fit.
     fingerprint: str = field(default="", repr=False)
     """Fits to the same rows have the same."""
     missing_shares: tuple[float, ...] = field(default=(), repr=False)
     """For each column, the share of the observations that lack it."""
+    keywords: Mapping[str, Any] = field(
+        default_factory=dict, compare=False, repr=False, metadata={"saved": True}
+    )
+    """Those with which `fit_terms` fits other terms to the same rows."""
     fitted_sample: Any = field(default=None, repr=False, compare=False)
     """The rows themselves, kept only for a survey or the pseudo-likelihood. They are never saved."""
 

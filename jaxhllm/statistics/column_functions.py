@@ -34,7 +34,9 @@ def functions_of(
         frequencies = smoothed_frequencies(shares)
         basis = Standardized.nominal(frequencies).matrix[0, :, 1:]
         if variables.kind(column) != "nominal":
-            basis = np.hstack([Order.of(variables, column, frequencies).polynomials(frequencies, _DEGREE), basis])
+            basis = np.hstack(
+                [Order.of(variables, column, frequencies).polynomials(frequencies, _DEGREE), basis]
+            )
         elif has_scores(variables, column):
             ranks = np.argsort(np.argsort(variables.levels[column])).astype(float)
             basis = np.hstack([Order(ranks, ranks < 0).polynomials(frequencies, _DEGREE), basis])
@@ -56,4 +58,6 @@ def narrowed(
         crowded = [own for own in crowded if sum(prod(widths[c] for c in term) for term in own) > budget]
         for column in {column for own in crowded for term in own for column in term}.difference(spared):
             widths[column] = min(widths[column], most)
-    return [own if width == own.shape[1] else own[:, :width] for own, width in zip(functions, widths, strict=True)]
+    return [
+        own if width == own.shape[1] else own[:, :width] for own, width in zip(functions, widths, strict=True)
+    ]

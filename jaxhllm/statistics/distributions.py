@@ -1,7 +1,7 @@
 """The distribution of a test statistic under its null hypothesis, matched by its mean and variance."""
 
 from dataclasses import dataclass
-from math import inf
+from math import exp, inf, log
 from typing import Self
 
 
@@ -34,6 +34,16 @@ class NullDistribution:
         if self.denominator_df == inf:
             return float(chdtrc(self.df, ratio * self.df))
         return float(fdtrc(self.df, self.denominator_df, ratio))
+
+    def p_value_above(self, statistic: float, threshold: float) -> float:
+        """The p-value of a statistic that is known to exceed a threshold."""
+        if (tail := self.p_value(threshold)) > 1e-200:
+            return min(self.p_value(statistic) / tail, 1.0)
+        # This far out, the tail falls as the density does.
+        fall = (statistic - threshold) * self.df / self.mean / 2 - (self.df / 2 - 1) * log(
+            statistic / threshold
+        )
+        return exp(-max(fall, 0.0))
 
     def quantile(self, risk: float) -> float:
         """The value that the statistic exceeds with probability `risk`."""

@@ -35,7 +35,9 @@ class ErrorRate:
         """From a caller's keywords."""
         if goal != "structure" and (alpha is not None or correction is not None):
             raise ValueError("alpha and correction set the tests of goal='structure'. Pass that too.")
-        check_choice("correction", correction := "bonferroni" if correction is None else correction, Correction)
+        check_choice(
+            "correction", correction := "bonferroni" if correction is None else correction, Correction
+        )
         if alpha is not None and check_number("alpha", alpha, positive=True) >= 1:
             raise ValueError(f"alpha={alpha!r} is not allowed. Pass a probability below 1, such as 0.05.")
         usual = _USUAL_ALPHA if correction == "fdr" else None
@@ -61,5 +63,7 @@ def benjamini_hochberg(p_values: Float[np.ndarray, " tests"]) -> Float[np.ndarra
     [0.06, 0.03, 0.5]
     """
     falling, adjusted = np.argsort(-p_values), np.empty(len(p_values))
-    adjusted[falling] = np.minimum.accumulate(p_values[falling] * len(p_values) / np.arange(len(p_values), 0, -1))
+    adjusted[falling] = np.minimum.accumulate(
+        p_values[falling] * len(p_values) / np.arange(len(p_values), 0, -1)
+    )
     return adjusted

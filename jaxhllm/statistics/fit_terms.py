@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.messages import approximately, warn
-from jaxhllm.data.survey import ColumnLike
+from jaxhllm.data.survey import ColumnLike, named_columns
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.components import Component
@@ -44,6 +44,8 @@ _SEARCH_OPTIONS = (
     "ridge",
     "tally",
 )
+# What a fit to the same encoded rows must repeat, and the report does not say.
+_MODEL_OPTIONS = ("parameterization", "degree", "impossible")
 # With incomplete rows, a fitted count below this share of the smallest count is on its way to zero.
 _VANISHING = 1e-3
 # A solver that runs towards a limit may not reach its tolerance. This near, the finite effects are settled.
@@ -100,9 +102,11 @@ def fit_terms(
         raise ValueError(
             f"fit_terms needs a likelihood, which the {design.loss.name} loss is not. Use Problem and solve."
         )
-    return fit_columns(
-        design, [tuple(sorted(find_columns(dataset.variables, term))) for term in terms], dataset
-    )
+    columns = [tuple(sorted(find_columns(dataset.variables, term))) for term in terms]
+    model = fit_columns(design, columns, dataset)
+    keywords = {name: value for name, value in design.options.changed().items() if name in _MODEL_OPTIONS}
+    keywords |= named_columns(counts=counts, weights=weights, strata=strata, clusters=clusters)
+    return Model(model.variables, model.factors, replace(model.report, keywords=keywords))
 
 
 def _with_full_tables(options: Mapping[str, Any], variables: Variables) -> dict[str, Any]:

@@ -8,13 +8,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from math import prod
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhllm._util.arrays import ragged
+from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.observations import Observations
+from jaxhllm.data.survey import observations_of
+from jaxhllm.data.table import Dataset
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.tensors import Factors, expand, unpack_bases
 from jaxhllm.factors.terms import Term, highest, in_order
@@ -54,10 +57,6 @@ class TermTest:
     def df(self) -> int:
         return len(self.estimate)
 
-    @property
-    def trend_df(self) -> int:
-        return prod(self.trend_widths)
-
     @cached_property
     def trend(self) -> Float[np.ndarray, " df"]:
         """The estimate if the term had nothing but its trend."""
@@ -67,9 +66,21 @@ class TermTest:
         trend[own] = np.linalg.solve(self.precision[own[:, None], own], self.precision[own] @ self.estimate)
         return trend
 
-    @property
-    def trend_statistic(self) -> float:
-        return min(float(self.trend @ self.precision @ self.trend), self.statistic)
+    @cached_property
+    def parts(self) -> list[tuple[bool, float, int]]:
+        """For the whole term, and for its trend if that is less: which it is, the statistic and its df."""
+        whole = (False, self.statistic, self.df)
+        if prod(self.trend_widths) == self.df:
+            return [whole]
+        statistic = min(float(self.trend @ self.precision @ self.trend), self.statistic)
+        return [whole, (True, statistic, prod(self.trend_widths))]
+
+
+class Outcome(NamedTuple):
+    p_value: float
+    trend: bool
+    statistic: float
+    df: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,11 +121,25 @@ class Evidence:
         each = min(np.clip(_WANTED_COPIES // total, 1, _MOST_COPIES_EACH), _MOST_COPIES / total)
         copies = np.maximum(np.round(each * incomplete), counts > 0).astype(np.int64)
         completed = model.completed(codes, copies, np.random.default_rng(seed))
-        return cls(variables, codes, observations, model, functions, completed, ragged(copies)[0], max(each, 1))
+        return cls(
+            variables, codes, observations, model, functions, completed, ragged(copies)[0], max(each, 1)
+        )
+
+    @classmethod
+    def of_dataset(cls, dataset: Dataset, factors: Sequence[Factors], seed: int = 0) -> Self:
+        distinct, places = distinct_rows(dataset.codes, dataset.variables.sizes)
+        observations = observations_of(dataset, places, len(distinct))
+        return cls.of(dataset.variables, factors, distinct.T, observations, seed)
 
     @cached_property
     def counts(self) -> Float[np.ndarray, " copies"]:
         return self.observations.counts[self.source] / np.bincount(self.source)[self.source]
+
+    @property
+    def budget(self) -> float:
+        """How many parameters a column's regression may have."""
+        affordable = self.observations.effective_size / _OBSERVATIONS_PER_PARAMETER
+        return float(np.clip(affordable, _FEWEST_PARAMETERS, _MOST_PARAMETERS))
 
     @cached_property
     def has_gaps(self) -> bool:
@@ -134,28 +159,33 @@ class Evidence:
         widths = test.trend_widths if trend else tuple(own.shape[1] for own in test.functions)
         if (test.term, widths) not in self._nulls:
             bases = [own[:, :width] for own, width in zip(test.functions, widths, strict=True)]
-            full = all(width + 1 == len(own) for width, own in zip(widths, bases, strict=True))
-            self._nulls[test.term, widths] = term_distribution(
-                self.observations, self.codes[list(test.term)], prod(widths), None if full else bases
-            )
+            full = widths == tuple(np.count_nonzero(self.model.shares[column]) - 1 for column in test.term)
+            codes = self.codes[list(test.term)]
+            if full:
+                # A margin must count only the levels that have rows.
+                ranks = (np.cumsum(self.model.shares[column] > 0) - 1 for column in test.term)
+                codes = np.array(
+                    [np.append(own, MISSING)[row] for own, row in zip(ranks, codes, strict=True)]
+                )
+            null = term_distribution(self.observations, codes, prod(widths), None if full else bases)
+            self._nulls[test.term, widths] = null
         return self._nulls[test.term, widths]
 
-    def p_value(self, test: TermTest, level: float = 1.0) -> float:
-        """The smaller of the p-values of the whole term and of its trend, with Bonferroni's correction for the two.
+    def outcome(self, test: TermTest, level: float = 1.0) -> Outcome:
+        """The more significant of the tests of the whole term and of its trend, with Bonferroni's correction.
 
-        The corrections of `null` are judged from the margin alone, so they are not trusted to lower it. They are
-        left out where they cannot carry it across `level`.
+        The corrections of `null` are judged from the margin alone, so they are not trusted to lower a p-value.
+        They are left out where they cannot carry it across `level`.
         """
-        parts = [(test.statistic, test.df, False)]
-        parts += [(test.trend_statistic, test.trend_df, True)] * (test.trend_df < test.df)
-        p_values = []
-        for statistic, df, trend in parts:
+        outcomes = []
+        for trend, statistic, df in test.parts:
             usual = NullDistribution.chi_squared(df)
             p_value = usual.p_value(statistic)
-            if p_value <= level and (self.observations.is_survey or usual.p_value(statistic / 2) > level / 2):
+            clear = level < 1 and not self.observations.is_survey and usual.p_value(statistic / 2) < level / 2
+            if p_value <= level and not clear:
                 p_value = max(p_value, self.null(test, trend=trend).p_value(statistic))
-            p_values.append(p_value)
-        return min(len(parts) * min(p_values), 1.0)
+            outcomes.append(Outcome(min(len(test.parts) * p_value, 1.0), trend, statistic, df))
+        return min(outcomes)
 
     def observed_share(self, columns: Iterable[int]) -> float:
         """Of the observations, those that have all these columns."""
@@ -188,10 +218,7 @@ class TermTests:
         """The `given` columns are only conditioned on. Terms with a constant column are left out."""
         terms = {term for term in terms if all(evidence.functions[column].size for column in term)}
         by_column = {c: own for c, own in terms_by_column(in_order(terms)).items() if c not in given}
-        budget = evidence.observations.effective_size / _OBSERVATIONS_PER_PARAMETER
-        functions = narrowed(
-            evidence.functions, by_column, np.clip(budget, _FEWEST_PARAMETERS, _MOST_PARAMETERS), given
-        )
+        functions = narrowed(evidence.functions, by_column, evidence.budget, given)
         known, real_fits, features = earlier._real_fits if earlier else {}, {}, {}
         for column, own in by_column.items():
             key = (column, *((term, *(functions[c].shape[1] for c in term)) for term in own))
@@ -224,7 +251,13 @@ class TermTests:
         self.terms.remove(term)
         fits = {column: self.fits[column] for column in term}
         self.fits |= {column: fit.without(term) for column, fit in fits.items()}
-        return {column: fit.wald(term) + fit.corrections.get(term, 0.0) for column, fit in fits.items()}
+        whole, tested = (
+            prod(own[c].shape[1] for c in term) for own in (self.evidence.functions, self.functions)
+        )
+        # Each weight that was not tested has fitted about as much noise as one degree of freedom.
+        return {
+            c: fit.wald(term) + fit.corrections.get(term, 0.0) + whole - tested for c, fit in fits.items()
+        }
 
     def _at_column(self, term: Term, column: int) -> tuple[float, np.ndarray, np.ndarray]:
         evidence, fit = self.evidence, self.fits[column]

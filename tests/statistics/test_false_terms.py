@@ -6,7 +6,7 @@ import pytest
 import jaxhllm as hllm
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import read_survey
-from jaxhllm.statistics.critical_values import critical_value
+from jaxhllm.statistics.critical_values import term_distribution
 from jaxhllm.statistics.design_effects import effective_size
 from jaxhllm.statistics.sparse_tables import bartlett_factor
 
@@ -84,7 +84,7 @@ def test_a_smooth_term_of_a_huge_margin_keeps_its_few_degrees_of_freedom():
     random, line = np.random.default_rng(0), np.arange(500.0)[:, None]
     codes, weights = random.integers(500, size=(5, 4000)), random.uniform(0, 2, 4000)
     plain, weighted = (
-        critical_value(observations, codes, 1, 0.05, [line] * 5)
+        term_distribution(observations, codes, 1, [line] * 5).quantile(0.05)
         for observations in (Observations.of_counts(np.ones(4000)), Observations.of_weights(weights))
     )
     assert plain == pytest.approx(3.84, rel=0.05)

@@ -4,7 +4,6 @@ import pytest
 
 import jaxhllm as hllm
 from jaxhllm.data.survey import observations_of, read_survey
-from jaxhllm.hierarchical.learner import pruning
 from jaxhllm.tuning.splits import Folds
 from tests.oracles import expand, noisy_xor, random_counts
 
@@ -126,17 +125,33 @@ def test_bootstrap_separates_true_terms_from_noise():
     assert len(frequencies) > 4
 
 
-def test_testing_distant_terms_together_keeps_what_one_refit_each_keeps(monkeypatch):
-    random = np.random.default_rng(0)
-    table = np.cumsum(random.random((1000, 40)) < np.linspace(0.3, 0.45, 40), axis=1) % 2
-    singles, try_dropping = [], pruning._try_dropping
-    monkeypatch.setattr(
-        pruning,
-        "_try_dropping",
-        lambda refit, batch: singles.append(len(batch) == 1) or try_dropping(refit, batch),
-    )
-    together, refits = hllm.fit(table, lam=0.06, goal="structure").terms, sum(singles)
-    monkeypatch.setattr(pruning, "_REFITS_PER_COMPILATION", np.inf)
-    assert together == hllm.fit(table, lam=0.06, goal="structure").terms
-    assert 15 < len(together) < 39
-    assert 3 * refits < sum(singles) - refits
+def test_structure_keeps_enough_of_three_copies():
+    rng = np.random.default_rng(0)
+    a = rng.integers(2, size=1000)
+    table = pd.DataFrame({"a": a, "b": a, "c": a, "d": rng.integers(2, size=1000)})
+    terms = hllm.fit(table, goal="structure").terms
+    assert len(terms) == 2
+    assert set().union(*terms) == {"a", "b", "c"}
+
+
+def test_alpha_and_the_false_discovery_rate_admit_more_and_are_among_the_options():
+    strict = hllm.fit(TRAIN, goal="structure")
+    usual, by_rate = (hllm.fit(TRAIN, goal="structure", alpha=0.2, correction=c) for c in (None, "fdr"))
+    assert set(strict.terms) < set(usual.terms) < set(by_rate.terms)
+    assert (by_rate.options["alpha"], by_rate.options["correction"]) == (0.2, "fdr")
+    assert hllm.fit(TRAIN, **by_rate.options).terms == by_rate.terms
+    few, many = (hllm.bootstrap_terms(TRAIN, lam=0.01, resamples=2, alpha=alpha) for alpha in (1e-4, 0.5))
+    assert few["frequency"].sum() < many["frequency"].sum()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"alpha": 0.05}, "goal='structure'"),
+        ({"goal": "structure", "alpha": 5}, "probability"),
+        ({"goal": "structure", "correction": "holm"}, "'fdr'"),
+    ],
+)
+def test_bad_error_rates_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        hllm.fit(TRAIN, **options)

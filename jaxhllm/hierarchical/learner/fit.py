@@ -10,9 +10,8 @@ from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm._util.floats import working_in
 from jaxhllm._util.progress import Progress
 from jaxhllm.data.observations import Observations
-from jaxhllm.data.survey import ColumnLike
+from jaxhllm.data.survey import ColumnLike, named_columns
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
-from jaxhllm.data.variables import plain
 from jaxhllm.factors.terms import in_order
 from jaxhllm.hierarchical.choice import (
     Chosen,
@@ -137,8 +136,7 @@ def fit(
             if goal == "structure":
                 state = optimize_terms(state, terms, [lam * REFIT_SHARE])
             (model,) = checked([to_model(state.iterates[0], given_terms=goal == "structure")], design)
-    sampling = {"counts": counts, "weights": weights, "strata": strata, "clusters": clusters}
-    named = {key: plain(name) for key, name in sampling.items() if name is not None and np.ndim(name) == 0}
+    named = named_columns(counts=counts, weights=weights, strata=strata, clusters=clusters)
     named |= ({"goal": goal} if goal != "prediction" else {}) | ({"refit": True} if refit else {})
     named |= error_rate.keywords()
     return Model(

@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from jaxhllm.data.observations import Observations
-from jaxhllm.factors.terms import Term, closure, faces, highest, in_order
+from jaxhllm.data.variables import MISSING
+from jaxhllm.factors.terms import Term, closure, faces, highest
 from jaxhllm.hierarchical.factors import to_factors
 from jaxhllm.hierarchical.precision import ROUGH
 from jaxhllm.hierarchical.state import FitState
@@ -18,8 +19,9 @@ from jaxhllm.statistics.term_tests import Evidence, TermTests
 
 # The last fit keeps this share of lam. That is too little to bias it, and keeps separated cells finite.
 REFIT_SHARE = 0.02
-# With gaps, the cells are drawn from a fit at this share of lam, so that they lack little of any dependence.
-_DRAWING_SHARE = 0.1
+# Where a column lacks more than the first share of its cells, they are drawn from a fit at the second share of lam.
+# They then lack little of any dependence, which other terms would make up for.
+_FEW_GAPS, _DRAWING_SHARE = 0.03, 0.1
 # Dropping some terms was misjudged if a column's deviance rose by this many times the forecast, and so much more.
 _OVERRUN, _LEEWAY = 1.5, 10.0
 
@@ -44,12 +46,15 @@ def prune(
     terms = {encoding.in_table(term): term for term in state.active}
     if not terms:
         return state, set()
-    if design.data.rows.has_gaps:
+    gaps = np.average(np.asarray(design.data.rows.codes) == MISSING, axis=1, weights=observations.counts)
+    if gaps.max() > _FEW_GAPS:
         state = optimize_terms(state, state.active, [lam * _DRAWING_SHARE], slack=ROUGH)
 
     def level(order: int, kept: int) -> float:
         size, columns = observations.effective_size, len(encoding.columns)
-        return error_rate.level(order, columns=columns, max_order=design.max_order, observations=size, kept=kept)
+        return error_rate.level(
+            order, columns=columns, max_order=design.max_order, observations=size, kept=kept
+        )
 
     forced = set(map(encoding.in_table, design.constraints.forced))
     tests = TermTests.of(_evidence(state, observations), terms)
@@ -71,7 +76,7 @@ def _drop_weak(tests: TermTests, forced: Set[Term], level: Level) -> Dropped:
 
     def entry(term: Term) -> tuple[float, Term]:
         needed = level(len(term), len(tests.terms))
-        return -tests.evidence.p_value(tests.test(term), needed) / level(len(term), 1), term
+        return -tests.evidence.outcome(tests.test(term), needed).p_value / level(len(term), 1), term
 
     def fails(entry: tuple[float, Term]) -> bool:
         order = len(entry[1])
@@ -79,7 +84,9 @@ def _drop_weak(tests: TermTests, forced: Set[Term], level: Level) -> Dropped:
 
     dropped: Dropped = {}
     holders = Counter(face for term in tests.terms for face in faces(term))
-    while any(map(fails, queue := sorted(entry(term) for term in highest(tests.terms) if term not in forced))):
+    while any(
+        map(fails, queue := sorted(entry(term) for term in highest(tests.terms) if term not in forced))
+    ):
         # A drop changes the tests of its neighbours. Each is brought up to date only when its turn comes.
         while queue and fails(queue[0]):
             _, term = current = entry(heapq.heappop(queue)[1])

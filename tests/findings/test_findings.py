@@ -1,0 +1,184 @@
+"""Summaries and comparisons of groups, against R's figures, enumeration and simulation."""
+
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxhllm as hllm
+from jaxhllm.findings.selection import interval
+
+# Bickel, Hammel and O'Connell's admissions to Berkeley, as in R's UCBAdmissions.
+UCB = pd.DataFrame(
+    [
+        (admit, sex, dept)
+        for dept in "ABCDEF"
+        for sex in ("Male", "Female")
+        for admit in ("Admitted", "Rejected")
+    ],
+    columns=["Admit", "Gender", "Dept"],
+).assign(
+    Freq=[
+        512,
+        313,
+        89,
+        19,
+        353,
+        207,
+        17,
+        8,
+        120,
+        205,
+        202,
+        391,
+        138,
+        279,
+        131,
+        244,
+        53,
+        138,
+        94,
+        299,
+        22,
+        351,
+        24,
+        317,
+    ]
+)
+PAIRS = list(combinations(UCB.columns[:3], 2))
+# From drop1(glm(Freq ~ (Admit + Gender + Dept)^2, poisson), test = "LRT").
+DROPPED = {
+    ("Admit", "Gender"): (1.5312, 1),
+    ("Admit", "Dept"): (763.4027, 5),
+    ("Gender", "Dept"): (1128.6967, 5),
+}
+
+
+def chain(seed, rows=600, flip=0.0):
+    """In both groups a, b and c form a chain and d is alone. `flip` reverses a share of the second group's b."""
+    random = np.random.default_rng(seed)
+    group = random.integers(2, size=rows)
+    a = (random.random(rows) < 0.3 + 0.3 * group).astype(int)
+    b = a ^ (random.random(rows) < 0.25 + flip * group)
+    c = b ^ (random.random(rows) < 0.25)
+    return pd.DataFrame({"a": a, "b": b, "c": c, "d": random.integers(2, size=rows), "group": group})
+
+
+@pytest.fixture(scope="module")
+def admissions():
+    return hllm.fit_terms(UCB, PAIRS, counts="Freq")
+
+
+def test_tests_and_odds_ratios_are_rs(admissions):
+    terms = hllm.summary(admissions, UCB).terms.set_index("term")
+    for term, (statistic, df) in DROPPED.items():
+        assert terms["statistic"][term] == pytest.approx(statistic, abs=1e-3)
+        assert terms["p_value"][term] == pytest.approx(stats.chi2.sf(statistic, df), rel=1e-3)
+    sizes = terms.filter(like="odds_ratio").iloc[-1]
+    np.testing.assert_allclose(sizes, np.exp(0.09987 + 1.95996 * 0.080846 * np.array([0, -1, 1])), rtol=1e-4)
+    assert terms["sentence"].iloc[-1] == (
+        "The odds of Admit Rejected against Admitted are 1.11 times as high with Gender Male as with Female "
+        "(0.94 to 1.29)."
+    )
+
+
+def test_the_regressions_of_a_selected_model_give_the_same_deviances():
+    model = hllm.fit(UCB, counts="Freq", lam=1e-3, max_order=2)
+    terms = hllm.summary(model, UCB).terms
+    for row in terms.itertuples():
+        assert (row.statistic, row.df) == pytest.approx(DROPPED[row.term], abs=1e-3)
+        assert row.p_value >= stats.chi2.sf(row.statistic, row.df)
+
+
+def test_a_saved_model_remembers_its_counts_and_other_rows_are_refused(admissions, tmp_path):
+    admissions.save(tmp_path / "model.hllm")
+    assert repr(hllm.summary(hllm.load(tmp_path / "model.hllm"), UCB)) == repr(hllm.summary(admissions, UCB))
+    assert "4,526 observations" in repr(hllm.summary(admissions, UCB))
+    with pytest.raises(ValueError, match="not the 4,526 observations"):
+        hllm.summary(admissions, UCB.assign(Freq=UCB["Freq"][::-1].to_numpy()))
+
+
+def test_a_survey_has_the_tests_of_anova_and_the_intervals_of_its_effects():
+    table = chain(0).assign(weight=np.random.default_rng(0).lognormal(size=600), town=np.arange(600) % 40)
+    design = {"weights": "weight", "clusters": "town"}
+    smaller, larger = (hllm.fit_terms(table, terms, **design) for terms in ([], [("a", "b")]))
+    (row,) = hllm.summary(larger, table).terms.itertuples()
+    assert row.p_value == pytest.approx(hllm.anova(smaller, larger).p_value)
+    assert row.odds_ratio_lower == pytest.approx(
+        larger.effects(coding="reference")["odds_ratio_lower"].iloc[-1]
+    )
+
+
+def test_users_text_stays_text():
+    table = (
+        chain(0)
+        .rename(columns={"a": "<script>"})
+        .replace({"b": {0: "<b>", 1: "&"}, "group": {0: "<i>", 1: "x"}})
+    )
+    model = hllm.fit_terms(table, [("<script>", "b")])
+    for found in (hllm.summary(model, table), hllm.compare_groups(table, "group")):
+        page = found._repr_html_()
+        assert "&lt;script&gt;" in page
+        assert not any(tag in page for tag in ("<script>", "<b>", "<i>"))
+
+
+def test_false_terms_that_were_selected_have_uniform_p_values():
+    p_values = []
+    for seed in range(40):
+        table = chain(seed)
+        terms = hllm.summary(hllm.fit(table, lam=0.02, parameterization="contrast", max_order=2), table).terms
+        true = terms["term"].isin([("a", "b"), ("b", "c"), ("a", "group")])
+        assert (terms["p_value"][true] < 1e-3).all()
+        p_values += terms["p_value"][~true].tolist()
+    assert len(p_values) > 40
+    assert stats.kstest(p_values, "uniform").pvalue > 0.05
+
+
+def test_intervals_after_selection_cover():
+    draws = np.random.default_rng(0).normal(1.0, size=1500)
+    ends = np.array([draw + np.array(interval(draw - 2, 0.1, 10)) for draw in draws[draws > 2]])
+    assert 0.85 < np.mean((ends[:, 0] < 1) & (ends[:, 1] > 1)) < 0.98
+    assert np.mean(draws[draws > 2] - 1.645 < 1) < 0.75
+
+
+def test_departments_differ_as_r_says():
+    comparison = hllm.compare_groups(UCB, "Dept", counts="Freq")
+    assert comparison.terms.loc[0, ["statistic", "df"]].tolist() == pytest.approx([20.204275, 5])
+    assert comparison.p_value == pytest.approx(0.00114408, rel=1e-4)
+    assert comparison.groups["A"] == 933
+
+
+def test_groups_with_other_frequencies_alone_do_not_differ():
+    p_values = [hllm.compare_groups(chain(seed), "group").p_value for seed in range(40)]
+    assert stats.kstest(p_values, "uniform").pvalue > 0.05
+
+
+def test_a_pair_that_cancels_between_the_groups_is_found_and_is_in_both_networks():
+    comparison = hllm.compare_groups(chain(0, flip=0.5), "group")
+    assert comparison.terms.query("p_fdr < 0.05")["term"].tolist() == [("a", "b")]
+    assert comparison.terms["odds_ratio_lower"][0] < 1 / 81 < comparison.terms["odds_ratio_upper"][0]
+    assert [model.signs["a", "b"] for model in comparison.models.values()] == [1, -1]
+
+
+def test_counts_give_the_comparison_of_their_rows():
+    table = chain(1)
+    counted = hllm.compare_groups(table.value_counts().reset_index(), "group", counts="count")
+    assert counted.p_value == pytest.approx(hllm.compare_groups(table, "group").p_value)
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "message"),
+    [
+        (chain(0), {"by": "sex"}, "no column 'sex'"),
+        (chain(0).assign(group=1), {"by": "group"}, "1 group"),
+        (chain(0).assign(group=np.sin(np.arange(600))), {"by": "group"}, "measurements"),
+        (chain(0)[["a", "group"]], {"by": "group"}, "two columns"),
+        (chain(0), {"by": "group", "terms": [("a", "group")]}, "without the column"),
+        (chain(0), {"by": "group", "confidence": 95}, "between 0 and 1"),
+    ],
+)
+def test_bad_comparisons_are_refused(table, options, message):
+    with pytest.raises(ValueError, match=message):
+        hllm.compare_groups(table, **options)
