@@ -27,7 +27,8 @@ def as_text(heading: Sequence[str], terms: pd.DataFrame, method: str) -> str:
     cells = _cells(terms)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     table = [
-        "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]) for label, *figures in cells
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:], strict=True)])
+        for label, *figures in cells
     ]
     parts = [
         [_wrapped(line) for line in heading],

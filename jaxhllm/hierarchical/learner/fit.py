@@ -65,7 +65,7 @@ def fit(
         table: A data frame, a labelled cross-table, a 2-D array or the path of a CSV file.
         lam: The strength of the penalty. By default it is chosen as `select` says.
         goal: "prediction" keeps all terms that are active at lam. "structure" keeps only those that pass a test.
-        alpha: With goal="structure", the error rate to hold. The default is stricter than 0.05, and falls with the rows.
+        alpha: With goal="structure", the error rate to hold. The default is 0.005 or less for each order.
         correction: What alpha bounds: the chance of any false term ("bonferroni", the default), or the expected
             share of false ones among the terms ("fdr", for which alpha is 0.05 unless given).
         counts: How many observations each row stands for: a column's name, or one number for each row.
