@@ -89,7 +89,7 @@ def test_a_default_fit_takes_float32_on_a_tpu_and_its_programs_lower(programs):
         model = hllm.fit(table)
     assert len(programs) >= 3
     assert {name: faults(*call) for name, call in programs.items()} == {name: set() for name in programs}
-    wide = hllm.fit(table, lam=model.lam, dtype="float64")
+    wide = hllm.fit(table, **model.options, dtype="float64")
     assert (model.terms, model.lam) == (wide.terms, wide.lam)
     assert model.report.objective == pytest.approx(wide.report.objective, rel=1e-6)
     np.testing.assert_allclose(model.log_prob(table), wide.log_prob(table), atol=2e-3)
