@@ -83,7 +83,7 @@ class Capacity:
                 max(memberships / 4, min(memberships, counts[2] + memberships / 8)), sum(counts[2:])
             ),
             "memberships": min(memberships, sum(count * 2**order for order, count in enumerate(counts[:12]))),
-            "slabs": _power_of_two(1 + min(higher, params) / 256) if basis.is_standardized else params / 512,
+            "contexts": _power_of_two(512 + 1.5 * min(higher, params)) if basis.is_standardized else params,
             "pair_matrix": 1,
             "depth": max(min(4, design.max_order), 2),
         }

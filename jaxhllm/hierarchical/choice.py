@@ -1,12 +1,11 @@
 """Choose the lam of a hierarchical fit: go down the path until the score has turned."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
 from math import comb, log, sqrt
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxhllm.data.observations import Observations
 from jaxhllm.hierarchical.batches import batch_size_for_resamples
@@ -20,7 +19,6 @@ from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import optimize
 from jaxhllm.model.report import Selection
 from jaxhllm.tuning.choose import Choice, Evaluate, Losses, patience
-from jaxhllm.tuning.path import geometric
 from jaxhllm.tuning.splits import Folds
 
 # The scores of two lams can be told apart on this many held-out cells, in at least this many observations.
@@ -36,6 +34,8 @@ _LEAST_SHARE_OF_NOISE = 0.02
 _HELD_OUT_TURNED, _CRITERION_TURNED = patience(2, errors=1.0), patience(3)
 # The path also ends when the next lam promises less than this share of the score's standard error.
 _SMALL_GAIN = 0.1
+# A gain is clear at this many of its standard errors, and steady at this share of the gain before it.
+_CLEAR_GAIN, _STEADY_GAIN = 3.0, 0.75
 
 
 class Chosen(NamedTuple):
@@ -76,8 +76,12 @@ def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = Fal
         return state, np.concatenate(losses)[weights > 0]
 
     start = replace(state.select(range(1, count + 1)), batched=batched)
-    lams = _lams(first_lam(state), design, observations, skips=tunes_factor and design.loss.is_likelihood)
-    return _descend(Choice(start, weights[weights > 0], folds.scored), evaluate, lams, folds.method)
+    first = first_lam(state)
+    # The best lam lets in some pairs that are only noise, so those far above that are left out.
+    skips = tunes_factor and design.loss.is_likelihood
+    second = min(first * _LAM_STEP, _above_noise(design, observations) if skips else np.inf)
+    choice = Choice(start, weights[weights > 0], folds.scored)
+    return _descend(choice, evaluate, (first, second), observations, folds.method)
 
 
 def by_criterion(state: FitState, method: str, observations: float, *, tunes_factor: bool) -> Chosen:
@@ -90,9 +94,8 @@ def by_criterion(state: FitState, method: str, observations: float, *, tunes_fac
         cost = complexity(design, state.active, observations, extended=method == "ebic")
         return state, float(np.average(losses, weights=design.data.rows.counts)) + cost
 
-    return _descend(
-        Choice(state), evaluate, _lams(first_lam(state), design, observations, skips=False), method
-    )
+    first = first_lam(state)
+    return _descend(Choice(state), evaluate, (first, first * _LAM_STEP), observations, method)
 
 
 def _with_factor(state: FitState, lam: float, observations: float) -> FitState:
@@ -108,31 +111,39 @@ def _above_noise(design: Design, observations: float) -> float:
     return max(_ABOVE_NOISE, extreme) * noise_level(design, observations, 2)
 
 
-def _lams(first: float, design: Design, observations: float, *, skips: bool) -> Iterator[float]:
-    """The best lam lets in some pairs that are only noise, so with `skips` those far above that are left out."""
-    yield first
-    second = min(first * _LAM_STEP, _above_noise(design, observations) if skips else np.inf)
-    least = _LEAST_SHARE_OF_NOISE * noise_level(design, observations, 2) if design.options.degree else 0
-    yield from takewhile(lambda lam: lam >= least, geometric(second, _LAM_STEP, _MOST_LAMS - 1))
-
-
 def _descend(
-    choice: Choice[FitState], evaluate: Evaluate[FitState], lams: Iterator[float], method: str
+    choice: Choice[FitState],
+    evaluate: Evaluate[FitState],
+    first_lams: tuple[float, float],
+    observations: float,
+    method: str,
 ) -> Chosen:
     design, held_out = choice.state.design, method not in ("bic", "ebic")
+    least = _LEAST_SHARE_OF_NOISE * noise_level(design, observations, 2) if design.options.degree else 0
+    choice = choice.continued(evaluate, first_lams)
+    while not _finished(choice, held_out) and (lam := choice.candidates[-1] * _LAM_STEP) >= least:
+        skips = held_out and lam * _LAM_STEP >= least and _is_far_from_best(choice)
+        choice = choice.continued(evaluate, [lam * _LAM_STEP if skips else lam])
+        if skips and choice.since_best:
+            # The score has turned, so the skipped lam is the last that could be better.
+            choice = replace(choice, state=_back_at_best(choice)).continued(evaluate, [lam])
+            break
+    return Chosen(choice.best, choice.selection(method), _back_at_best(choice))
 
-    def finished(choice: Choice[FitState]) -> bool:
-        # Until a term has entered, the scores differ only by rounding.
-        worse = choice.since_best > 0 and choice.state.active > design.constraints.forced
-        turned = _HELD_OUT_TURNED if held_out else _CRITERION_TURNED
-        if worse and (turned(choice) or _saturated(choice.state)):
-            return True
-        return held_out and _next_gain(choice) < _SMALL_GAIN
 
-    choice = choice.continued(evaluate, lams, finished)
-    # Go back to the best lam, but keep the latest capacity, which is compiled, and do not repeat any random draws.
+def _finished(choice: Choice[FitState], held_out: bool) -> bool:
+    # Until a term has entered, the scores differ only by rounding.
+    worse = choice.since_best > 0 and choice.state.active > choice.state.design.constraints.forced
+    turned = _HELD_OUT_TURNED if held_out else _CRITERION_TURNED
+    if len(choice.candidates) >= _MOST_LAMS or (worse and (turned(choice) or _saturated(choice.state))):
+        return True
+    return held_out and _next_gain(choice) < _SMALL_GAIN
+
+
+def _back_at_best(choice: Choice[FitState]) -> FitState:
+    """It keeps the latest capacity, which is compiled, and does not repeat any random draws."""
     best = replace(choice.best_state, capacity=choice.state.capacity, imputer=choice.state.imputer)
-    return Chosen(choice.best, choice.selection(method), best.with_design(best.design))
+    return best.with_design(best.design)
 
 
 def _saturated(state: FitState) -> bool:
@@ -142,9 +153,23 @@ def _saturated(state: FitState) -> bool:
     return parameters > max(design.data.observations, len(design.data.rows.counts))
 
 
+def _gains(choice: Choice) -> Float[np.ndarray, " 2"]:
+    """What the last two lams gained, each scaled to one step of lam."""
+    return -np.diff(choice.scores[-3:]) * log(_LAM_STEP) / np.diff(np.log(choice.candidates[-3:]))
+
+
+def _is_far_from_best(choice: Choice) -> bool:
+    """Whether the next lam can be skipped, since the score still gains much, or hardly less than before."""
+    if len(choice.candidates) < 3 or choice.since_best:
+        return False
+    before, last = _gains(choice)
+    clear = choice.scores[-2] - choice.scores[-1] > _CLEAR_GAIN * choice.standard_error(against=-2)
+    return bool(clear and last > before / 2 and last > min(choice.standard_error(), _STEADY_GAIN * before))
+
+
 def _next_gain(choice: Choice) -> float:
     """What the next lam promises, in standard errors, if the gains go on shrinking as they last did."""
     if len(choice.candidates) < 4:
         return np.inf
-    (before, last), error = -np.diff(choice.scores[-3:]), choice.standard_error()
+    (before, last), error = _gains(choice), choice.standard_error()
     return last**2 / before / error if 0 < last < before and error > 0 else np.inf

@@ -19,8 +19,8 @@ from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.layout import Layout
 from jaxhllm.losses.interface import Padding, no_padding
 
-# The contexts of one slab, over one chunk of rows, take 2 MB in float32.
-_CONTEXTS_PER_SLAB = 512
+# The contexts of one slab, over one chunk of rows, fit a core's own cache of 1 MB, or keep an accelerator busy.
+_CPU_SLAB, _ACCELERATOR_SLAB = 128, 512
 # A tile has a line for each feature of an average variable, up to this many.
 _TALLEST = 8
 
@@ -60,9 +60,10 @@ class Tiles(eqx.Module):
         output, rank = ragged(counts)
         tile_counts = -(-counts // width)
         tile, column = starts(tile_counts)[output] + rank // width, rank % width
-        per_slab = _CONTEXTS_PER_SLAB // width
+        slab = _CPU_SLAB if jax.default_backend() == "cpu" else _ACCELERATOR_SLAB
+        per_slab = slab // width
         used = -(-int(tile_counts.sum()) // per_slab)
-        slabs = used if padding is no_padding else padding("slabs", used)
+        slabs = used if padding is no_padding else -(-padding("contexts", used * slab) // slab)
 
         # A tile's further lines are the same contexts with the variable's next features.
         lines = np.arange(height)
