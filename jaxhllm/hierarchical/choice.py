@@ -27,8 +27,8 @@ _ENOUGH_CELLS, _FEWEST_SCORED = 2000, 100
 _LAM_STEP, _MOST_LAMS = 0.6, 30
 # After its first lam, a path skips to at least this many times the lam at which independent pairs enter.
 _ABOVE_NOISE = 1.5
-# Where one measurement is a function of another, the score gains without end, by ever steeper weights that only
-# tell neighbouring bins apart. So with ordered columns, a path ends at this share of the noise.
+# Where one column is a function of others, the score gains a little without end, by ever steeper weights that take
+# ever more steps to fit. So a path ends at this share of the noise.
 _LEAST_SHARE_OF_NOISE = 0.02
 # An information criterion jumps whenever a term enters, so it is given one more lam to recover.
 _HELD_OUT_TURNED, _CRITERION_TURNED = patience(2, errors=1.0), patience(3)
@@ -119,7 +119,9 @@ def _descend(
     method: str,
 ) -> Chosen:
     design, held_out = choice.state.design, method not in ("bic", "ebic")
-    least = _LEAST_SHARE_OF_NOISE * noise_level(design, observations, 2) if design.options.degree else 0
+    least = (
+        _LEAST_SHARE_OF_NOISE * noise_level(design, observations, 2) * design.encoding.basis.is_standardized
+    )
     choice = choice.continued(evaluate, first_lams)
     while not _finished(choice, held_out) and (lam := choice.candidates[-1] * _LAM_STEP) >= least:
         skips = held_out and lam * _LAM_STEP >= least and _is_far_from_best(choice)
