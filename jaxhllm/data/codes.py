@@ -24,7 +24,8 @@ _LEAST_RATIO = 0.5
 _SIGNIFICANT = 4.5
 # Functions are clipped here, so that one row with a rare level decides nothing.
 _LARGEST_PROBE = 2.5
-_MOST_ROWS, _MOST_COLUMNS = 20_000, 40
+# A column is tested against this many of its nearest neighbours in the table.
+_MOST_COLUMNS = 40
 
 
 def may_be_codes(name: Hashable, numbers: Numbers, observations: Float[np.ndarray, " values"]) -> bool:
@@ -58,14 +59,9 @@ def find_codes(
     ranks: Mapping[int, Int[np.ndarray, " rows"]],
 ) -> Iterator[int]:
     """Those of some columns that hold codes. `ranks` has each cell's place among its column's values, or -1."""
-    rows = (
-        slice(None)
-        if len(codes) <= _MOST_ROWS
-        else np.random.default_rng(0).choice(len(codes), _MOST_ROWS, False)
-    )
-    columns, observations, functions = codes.T[:, rows].astype(np.intp) + 1, observations[rows], {}
+    columns, functions = codes.T, {}
     for column, cells in ranks.items():
-        values, cells = cells.max() + 1, cells[rows].astype(np.intp) + 1
+        values, cells = cells.max() + 1, cells.astype(np.intp) + 1
         counts = np.bincount(cells, observations, values + 1)[1:]
         # A spike, such as a count's zeros, differs from its neighbours in a measurement too.
         ordinary = ~find_spikes(counts / max(counts.sum(), 1)) & (counts >= _FEWEST_FOR_FEW)
@@ -76,7 +72,9 @@ def find_codes(
             if other not in functions:
                 shares = smoothed_frequencies(variables.frequencies[variables.names[other]])
                 functions[other] = probes(variables, other, shares).clip(-_LARGEST_PROBE, _LARGEST_PROBE)
-            table = np.bincount(cells * (size + 1) + columns[other], observations, (values + 1) * (size + 1))
+            table = np.bincount(
+                cells * (size + 1) + columns[other] + 1, observations, (values + 1) * (size + 1)
+            )
             parts.append(_variances(table.reshape(values + 1, -1)[1:, 1:][ordinary], functions[other]))
         rough, if_shuffled, error = np.hstack(parts)
         related: Bool[np.ndarray, " probes"] = np.maximum(rough, if_shuffled) > _SIGNIFICANT * error

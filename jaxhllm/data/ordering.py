@@ -58,6 +58,8 @@ class Order(NamedTuple):
         >>> Order(np.arange(3.0), np.zeros(3, bool)).polynomials(np.ones(3) / 3, 1).round(2).tolist()
         [[-1.22], [0.0], [1.22]]
         """
+        if self.apart.all():
+            return np.zeros((len(self.apart), 0))
         bent = np.tanh(_LEVELLING * self.scores) if self.bounded else self.scores
         found = powers = ~self.apart[:, None] / np.sqrt(frequencies[~self.apart].sum())
         for power in range(min(degree, np.count_nonzero(~self.apart) - 1)):

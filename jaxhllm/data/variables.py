@@ -63,8 +63,13 @@ class Variables:
     """Those of each column that has a level for them, by name."""
     ignored: Mapping[Hashable, str] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
     """Why each of the table's other columns was left out."""
+    _contents: frozenset[Any] = field(init=False, hash=False, repr=False)
+    """What the bins and the rare labels hold. It is compared, or `jit` would hand back those of another table."""
 
     def __post_init__(self) -> None:
+        contents = [(name, bins.means.tobytes(), bins.steps.tobytes()) for name, bins in self.bins.items()]
+        contents += [(name, rare.labels, rare.shares.tobytes()) for name, rare in self.rare.items()]
+        object.__setattr__(self, "_contents", frozenset(contents))
         object.__setattr__(self, "kinds", self.kinds + ("nominal",) * (len(self.names) - len(self.kinds)))
 
     def __len__(self) -> int:

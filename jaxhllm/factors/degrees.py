@@ -14,8 +14,6 @@ from jaxhllm.data.table import Dataset
 _LEAST, _MOST = 3, 8
 # A higher degree must explain this share of some other column's variance, however significant it is.
 _LEAST_SHARE = 1e-3
-# Evenly spaced rows, up to this many, are enough to see that share.
-_MOST_ROWS = 20_000
 
 
 def find_degrees(
@@ -61,8 +59,7 @@ def _needed(
         for column in columns
     }
     others = {column: probes(variables, column, shares) for column, shares in enumerate(frequencies)}
-    step = 1 + len(dataset.counts) // _MOST_ROWS
-    codes, counts = dataset.codes[::step], dataset.counts[::step]
+    codes, counts = dataset.codes, dataset.counts
     own, other = (np.repeat(list(part), [m.shape[1] for m in part.values()]) for part in (tested, others))
     sums, squares = np.zeros((2, len(own), len(other)))
     for rows in chunks(len(counts), len(own) + len(other)):

@@ -1,7 +1,7 @@
 """Bases that are fitted to a column: centred and scaled under its own frequencies, and smooth if it is ordered.
 
-A column's features have a total variance of one. So under independence every term's gradient has the same
-expected norm, whatever its size and however rare its levels, and one lam means the same for all.
+A column's features have a total variance of one, or less if nearly all its rows have one level. So under independence
+a term's gradient has an expected norm that does not grow with its size, and one lam means the same for all terms.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,9 @@ from jaxhllm.data.ordering import Order
 
 # A polynomial's variance falls with this power of its degree, so that a wiggle costs more than a slope.
 _SMOOTHNESS = 2.5
+# No column's indicators are scaled up more than a fair coin's are. Otherwise the products of rare levels would be
+# huge, and terms of high order would enter to fit single rows.
+_LEAST_VARIANCE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,28 +31,26 @@ class Standardized:
         """Every level's effect is penalised alike, so a rare level's is shrunk most.
 
         >>> abs(Standardized.nominal(np.array([0.2, 0.8])).matrix[0, :, 1]).round(2).tolist()
-        [2.0, 0.5]
+        [1.6, 0.4]
         """
-        return cls._scaled(_contrasts(frequencies), frequencies)
+        return cls._of(_contrasts(frequencies))
 
     @classmethod
     def ordered(cls, order: Order, frequencies: Float[np.ndarray, " levels"], degree: int) -> Self:
         """Polynomials in the levels' scores, and for each level apart a feature that counts as much as the slope."""
         smooth = order.polynomials(frequencies, degree)
         smooth /= np.arange(1, smooth.shape[1] + 1) ** (_SMOOTHNESS / 2)
+        # Each level apart is a group of its own, and all others form one more.
         _, groups = np.unique(np.cumsum(order.apart) * order.apart, return_inverse=True)
-        apart = _contrasts(np.bincount(groups, frequencies))[groups]
-        return cls._scaled(np.hstack([smooth, apart / np.sqrt(frequencies @ apart**2)]), frequencies)
+        features = np.hstack([smooth, _contrasts(np.bincount(groups, frequencies))[groups]])
+        return cls._of(features / np.sqrt(max(np.sum(frequencies @ features**2), 1)))
 
     @classmethod
-    def _scaled(
-        cls, features: Float[np.ndarray, "levels width"], frequencies: Float[np.ndarray, " levels"]
-    ) -> Self:
-        features = features / np.sqrt(np.sum(frequencies @ features**2))
+    def _of(cls, features: Float[np.ndarray, "levels width"]) -> Self:
         return cls(np.column_stack([np.ones(len(features)), features])[None])
 
 
 def _contrasts(frequencies: Float[np.ndarray, " levels"]) -> Float[np.ndarray, "levels levels-1"]:
-    """The principal components of the levels' indicators, largest first."""
-    _, axes = np.linalg.eigh(np.diag(frequencies) - np.outer(frequencies, frequencies))
-    return axes[:, :0:-1] - frequencies @ axes[:, :0:-1]
+    """The principal components of the levels' indicators, largest first, scaled to a total variance of up to one."""
+    variances, axes = np.linalg.eigh(np.diag(frequencies) - np.outer(frequencies, frequencies))
+    return (axes[:, :0:-1] - frequencies @ axes[:, :0:-1]) / np.sqrt(max(variances.sum(), _LEAST_VARIANCE))

@@ -54,24 +54,20 @@ class Capacity:
     def first(cls, design: Design) -> Self:
         """A guess at what a path will need. A wrong one costs time, and never changes the optimum."""
         encoding, basis, variables = design.encoding, design.encoding.basis, len(design.encoding.columns)
-        cells, pairs = all_cells(design), basis.channels * sum_of_products(basis.widths, 2)[2]
-        useful = max(_PARAMS_PER_OBSERVATION * design.data.observations, 2 * pairs)
-        affordable = max(_USUAL_PARAMS, design.data.padded_length * basis.features / _CELLS_PER_PARAM)
-        budget = min(useful, affordable)
-        if encoding.covariates is not None and design.uses_states:
-            # Each row sums over all states, beside which spare params cost little.
-            budget = max(budget, design.data.padded_length * basis.grid_cells / _PRODUCTS_PER_PARAM)
-        budget = min(budget, _MOST_PARAMS) / encoding.copies
         one_weight = encoding.parameterization == "ising"
         pair_size = 1 if one_weight else max(basis.channels * (basis.width / max(variables, 1)) ** 2, 1)
-        # A membership of a term in a group costs the solver about as much as a param, so they share the budget.
-        params = higher = 0.75 * budget / (1 + 1 / pair_size)
+        pairs = basis.channels * sum_of_products(basis.widths, 2)[2]
         if basis.is_standardized:
             # A working set holds candidates that do not enter, so it needs about twice the active weights.
             higher = 2 * useful_size(design) * (design.max_order > 2)
-            params = min(pairs, _MOST_PARAMS / (1 + 8 / pair_size)) + higher
-        params = _rounded(max(min(params, cells) + sum(basis.sizes), _FEWEST_PARAMS))
+            # A default fit lets in most pairs, unless they are very many.
+            weights = min(pairs, _MOST_PARAMS / (1 + 8 / pair_size)) + higher
+        else:
+            # A membership of a term in a group costs the solver about as much as a param, so they share the budget.
+            weights = higher = 0.75 * _affordable_params(design, pairs) / (1 + 1 / pair_size)
+        params = _rounded(max(min(weights, all_cells(design)) + sum(basis.sizes), _FEWEST_PARAMS))
         counts = sum_of_products([1] * variables, max(design.max_order, 2))
+        # The other lengths are the shares of the params that paths on real tables have needed.
         memberships = params // (1 if pair_size < 3 else 2 if pair_size < 12 else 4)
         lengths = {
             "params": params + basis.tallied,
@@ -84,7 +80,7 @@ class Capacity:
             ),
             "memberships": min(memberships, sum(count * 2**order for order, count in enumerate(counts[:12]))),
             "contexts": _power_of_two(512 + 1.5 * min(higher, params)) if basis.is_standardized else params,
-            "pair_matrix": 1,
+            "pair_matrix": 2 if basis.is_standardized and pairs <= _MOST_PARAMS else 1,
             "depth": max(min(4, design.max_order), 2),
         }
         lengths |= _table_lengths(design)
@@ -140,6 +136,17 @@ class Capacity:
         if axis == "depth":
             return max(min(length + 1, self.design.max_order), length)
         return length if axis == "pair_matrix" else min(_GROWTH * length, length + _MOST_SPARE)
+
+
+def _affordable_params(design: Design, pairs: float) -> float:
+    """As many as a useful fit can have, as far as padding to them costs little beside the loss."""
+    encoding, basis, rows = design.encoding, design.encoding.basis, design.data.padded_length
+    useful = max(_PARAMS_PER_OBSERVATION * design.data.observations, 2 * pairs)
+    params = min(useful, max(_USUAL_PARAMS, rows * basis.features / _CELLS_PER_PARAM))
+    if encoding.covariates is not None and design.uses_states:
+        # Each row sums over all states.
+        params = max(params, rows * basis.grid_cells / _PRODUCTS_PER_PARAM)
+    return min(params, _MOST_PARAMS) / encoding.copies
 
 
 def _table_lengths(design: Design) -> dict[str, int]:

@@ -46,11 +46,13 @@ class Chosen(NamedTuple):
 
 
 def keywords_for_choosing(keywords: FitKeywords) -> tuple[FitKeywords, bool]:
-    """With no lam given, the basis is ours to choose too, unless the caller has. So may the order factor be."""
-    if keywords.get("parameterization") not in (None, "auto", "standardized"):
+    """With no lam given, the basis and the order factor are chosen too, unless the caller has set the problem."""
+    own_loss = not isinstance(keywords.get("loss") or "", str)
+    named_basis = keywords.get("parameterization") not in (None, "auto", "standardized")
+    if own_loss or named_basis or keywords.get("penalty") not in (None, "hierarchical"):
         return keywords, False
     chosen: FitKeywords = {**keywords, "parameterization": "standardized"}
-    tunes_factor = keywords.get("order_factor") is None and keywords.get("penalty") in (None, "hierarchical")
+    tunes_factor = keywords.get("order_factor") is None
     return ({**chosen, "order_factor": LEAST_FACTOR} if tunes_factor else chosen), tunes_factor
 
 
@@ -78,8 +80,7 @@ def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = Fal
     start = replace(state.select(range(1, count + 1)), batched=batched)
     first = first_lam(state)
     # The best lam lets in some pairs that are only noise, so those far above that are left out.
-    skips = tunes_factor and design.loss.is_likelihood
-    second = min(first * _LAM_STEP, _above_noise(design, observations) if skips else np.inf)
+    second = min(first * _LAM_STEP, _above_noise(design, observations) if tunes_factor else np.inf)
     choice = Choice(start, weights[weights > 0], folds.scored)
     return _descend(choice, evaluate, (first, second), observations, folds.method)
 

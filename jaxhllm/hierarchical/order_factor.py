@@ -27,7 +27,9 @@ _PROBABLE, _LARGEST = 1.2, 32
 
 def noise_level(design: Design, observations: float, order: int) -> float:
     """The expected norm of a term's gradient among independent columns, in the standardized basis."""
-    return appearances(design, [tuple(range(order))])[0] / sqrt(observations)
+    basis = design.encoding.basis
+    variance = basis.moments(design.data.frequencies, 2).sum() / max(len(basis.sizes), 1)
+    return appearances(design, [tuple(range(order))])[0] * sqrt(variance**order / observations)
 
 
 def order_factor(last: Iterate, lam: float, observations: float) -> float:
@@ -36,12 +38,17 @@ def order_factor(last: Iterate, lam: float, observations: float) -> float:
     highest = min(_CLEAR * noise, last.lam * design.penalty.order_factor)
     if LEAST_FACTOR * lam >= highest or design.max_order < 3:
         return LEAST_FACTOR
-    size_of, limit = design.encoding.degrees_of_freedom, useful_size(design)
-    higher = [term for term in last.active - design.constraints.forced if len(term) > 2]
-    left = limit - np.sum(size_of(higher) + _SIZE_OF_A_TERM)
-    triples, norms = steepest_triples(last, LEAST_FACTOR * lam, int(limit / _SIZE_OF_A_TERM))
-    sizes = size_of(triples) + _SIZE_OF_A_TERM
-    past = np.cumsum(sizes) > left
-    probable = (np.cumsum(sizes) - sizes < left) & (norms > _PROBABLE * noise) & (sizes < _LARGEST * limit)
-    threshold = min(norms[past & ~probable].max(initial=0), highest)
+    threshold = min(_steepest_that_does_not_fit(last, LEAST_FACTOR * lam, noise), highest)
     return max(LEAST_FACTOR, float(np.ceil(10 * threshold / lam) / 10))
+
+
+def _steepest_that_does_not_fit(last: Iterate, least: float, noise: float) -> float:
+    """Triples fill the useful size in the order of their gradients' norms. This is the first norm left out, or zero."""
+    design, limit = last.design, useful_size(last.design)
+    active = [term for term in last.active - design.constraints.forced if len(term) > 2]
+    free = limit - np.sum(design.encoding.degrees_of_freedom(active) + _SIZE_OF_A_TERM)
+    triples, norms = steepest_triples(last, least, int(limit / _SIZE_OF_A_TERM))
+    sizes = design.encoding.degrees_of_freedom(triples) + _SIZE_OF_A_TERM
+    ends = np.cumsum(sizes)
+    may_overhang = (ends - sizes < free) & (norms > _PROBABLE * noise) & (sizes < _LARGEST * limit)
+    return norms[(ends > free) & ~may_overhang].max(initial=0)

@@ -17,6 +17,8 @@ _TIGHTEST = 1e-8
 # The flattest curvature is about lam / 2, so the objective is within `tolerance**2 / lam` of its optimum.
 _OBJECTIVE_ERROR = 5e-7
 _FLOOR, _LOOSEST = 1e-6, 1e-4
+# With numeric columns, the tolerance is this share of the sampling noise in a gradient.
+_SHARE_OF_NOISE = 0.01
 # The tolerance that can be reached with the rows worked on in float32, and with everything in float32.
 _MIXED_FLOOR = 1e-5
 _FLOAT32_TOLERANCE = 2e-5
@@ -36,16 +38,16 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     if design.options.tolerance is not None:
         return slack * design.options.tolerance
     basis = design.encoding.basis
-    if design.options.degree and lam > 0 and slack == 1:
+    many_states = basis.grid_cells > _FEW_STATES
+    has_bins = bool(design.encoding.variables.bins) and basis.is_standardized and lam > 0
+    if has_bins and slack == 1:
         # The bins' main effects have long, flat valleys, in which many more steps would gain next to nothing.
-        return _LOOSEST
+        least = _FLOAT32_TOLERANCE if many_states or working_dtype() == np.float32 else _TIGHTEST
+        return float(np.clip(_SHARE_OF_NOISE / np.sqrt(design.data.observations), least, _LOOSEST))
     # A fit whose rows could not stay in float32 would have to compile all its programs again.
-    stays_mixed = basis.is_standardized and (
-        basis.grid_cells > _FEW_STATES or (design.options.degree and lam > 0)
-    )
-    if working_dtype() == np.float32 or stays_mixed:
+    if working_dtype() == np.float32 or has_bins or (basis.is_standardized and many_states):
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOAT32_TOLERANCE, _LOOSEST))
-    if basis.grid_cells > _FEW_STATES or design.imputes:
+    if many_states or design.imputes:
         return slack * float(np.clip(np.sqrt(_OBJECTIVE_ERROR * lam), _FLOOR, _LOOSEST))
     if (
         slack == 1

@@ -145,22 +145,25 @@ def _fit(
     design, earlier = state.design, state.iterates
     state = replace(state, iterates=tuple(replace(iterate, steps=0) for iterate in earlier))
     if state.imputer is not None:
-        nearby, rough = (
-            max(iterate.lam for iterate in earlier) <= _NEARBY * max(lams),
-            fit_tolerance(design, min(lams), SCORING),
-        )
-        # A nearby start halves the rounds. On a path that is scored, the draws for each score are one more round.
-        rounds = state.imputer.rounds // (2 if nearby else 1)
-        for count in range(rounds // 4 if slack >= SCORING else max(rounds // (2 if slack > 1 else 1), 1)):
-            # The last lam's solution is as good a start for EM as one more solve would give. The terms change
-            # little from round to round, so new ones are sought only in the rounds 0, 1, 3, 7 and so on.
-            if count & (count + 1):
+        nearby = max(iterate.lam for iterate in earlier) <= _NEARBY * max(lams)
+        rough = fit_tolerance(design, min(lams), SCORING)
+        for count in range(_rounds_of_em(state.imputer, slack, nearby=nearby)):
+            # The terms change little from round to round, so new ones are sought in the rounds 0, 1, 3, 7 and so on.
+            seeks_terms = (count + 1).bit_count() == 1
+            if not seeks_terms:
                 state, starts = _solve(state, state.iterates[0].problem.layout.terms, lams, rough), None
+            # The last lam's solution is as good a start for EM as one more solve would give.
             elif count or not nearby:
                 state, starts = on_completed_rows(state, rough, starts), None
             assert state.imputer is not None
             state = state.with_draws(*state.imputer.redraw([iterate.parts for iterate in state.iterates]))
     return replace(on_completed_rows(state, fit_tolerance(design, min(lams), slack), starts), earlier=earlier)
+
+
+def _rounds_of_em(imputer: Imputer, slack: float, *, nearby: bool) -> int:
+    """A nearby start halves them, and so does a rough fit. The draws for a fit's score are one more round."""
+    rounds = imputer.rounds // 2 if nearby else imputer.rounds
+    return rounds // 4 if slack >= SCORING else max(rounds // 2 if slack > 1 else rounds, 1)
 
 
 def _warm_starts(state: FitState, lams: Sequence[float]) -> Starts | None:

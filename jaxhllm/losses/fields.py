@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
     covariates: Any
 
 
-class Tally(NamedTuple):
+class TallyLevels(NamedTuple):
     """The level of each variable that counts for a tally, or -1."""
 
     levels: Int[AnyArray, " variables"]
@@ -83,7 +83,7 @@ class FieldKernel(eqx.Module):
     """Where each coefficient of a pair lies in the upper triangle of the matrix of pairs."""
     tiles: Tiles
     columns: Columns
-    tally: Tally | None
+    tally: TallyLevels | None
     channels: int = eqx.field(static=True)
     dense_pairs: bool = eqx.field(static=True)
     copies: int = eqx.field(static=True)
@@ -104,7 +104,7 @@ class FieldKernel(eqx.Module):
         )
         tiles = Tiles.of(layout, padding, lowest_order=3 if dense else 2)
         cells = pad_indices(cells, padding("coefficients", layout.coefficient_count))
-        return cls(loss, cells, tiles, columns, Tally.of(basis), basis.channels, dense, layout.copies)
+        return cls(loss, cells, tiles, columns, TallyLevels.of(basis), basis.channels, dense, layout.copies)
 
     @property
     def feature_count(self) -> int:

@@ -19,7 +19,7 @@ from jaxhllm.model.answers import Estimate, like_rows
 from jaxhllm.model.evidence import Evidence, Given
 from jaxhllm.model.queries import Columns
 from jaxhllm.model.scoring import pseudo_log_prob
-from jaxhllm.model.structure import FixedFactors
+from jaxhllm.model.structure import FixedFactors, training_frequencies
 
 
 class Distribution(eqx.Module):
@@ -307,7 +307,7 @@ class Distribution(eqx.Module):
     def _engine(
         self, method: Method, seed: int | None, sweeps: int, likelihoods: Likelihoods = None
     ) -> Engine:
-        known, margins = self.nodes.frequencies, None
+        known, margins = training_frequencies(self.nodes, self.factors), None
         if len(known) == len(self.nodes):
             # A pseudo-likelihood hardly constrains the margins of columns that nearly determine each other.
             held = method == "auto" and self.factors.report.loss == "pseudo"

@@ -9,6 +9,7 @@ from jaxhllm.data.variables import Variables
 from jaxhllm.factors.components import components
 from jaxhllm.factors.tensors import Factors
 from jaxhllm.factors.terms import Term, in_order
+from jaxhllm.model.structure import training_frequencies
 
 # A curve counts as monotone if a monotone one explains this share of its variance.
 _MONOTONE = 0.9
@@ -22,7 +23,7 @@ def signs(nodes: Variables, factors: Sequence[Factors]) -> dict[Term, int]:
     A pair's table is closest to a product of two curves, one for each column. It is monotone if both curves are.
     """
     shares = [
-        nodes.frequencies.get(name, np.full(size, 1 / size))
+        training_frequencies(nodes, factors).get(name, np.full(size, 1 / size))
         for name, size in zip(nodes.names, nodes.sizes, strict=True)
     ]
     in_line = [_ordered_levels(nodes, variable, share) for variable, share in enumerate(shares)]

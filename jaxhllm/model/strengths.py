@@ -18,6 +18,7 @@ from jaxhllm.inference.graph import FactorGraph, as_bits
 from jaxhllm.inference.hidden import engine_for
 from jaxhllm.inference.planning import plan
 from jaxhllm.model.nodes import columns_of
+from jaxhllm.model.structure import training_frequencies
 
 # Margins are matched to this share of the observations, which is finer than strengths are printed.
 _TOLERANCE = 1e-7
@@ -112,8 +113,9 @@ def _information(
 
 def level_shares(nodes: Variables, factors: Sequence[Factors]) -> list[Float[np.ndarray, " levels"]]:
     """How often each level occurs: in the training rows where that is known, and otherwise under the model."""
-    if all(name in nodes.frequencies for name in nodes.names):
-        return [nodes.frequencies[name] for name in nodes.names]
+    known = training_frequencies(nodes, factors)
+    if all(name in known for name in nodes.names):
+        return [known[name] for name in nodes.names]
     graph, blank = FactorGraph.of(jax.device_get(factors), nodes.sizes), np.full((1, len(nodes)), MISSING)
     if (whole := plan(graph, as_bits(range(len(nodes))), limit=_EXACT_CELLS)) is not None:
         weights = [np.exp(logs[:, 0] - logs.max()) for logs in log_beliefs(graph, whole, blank)]
@@ -125,7 +127,4 @@ def level_shares(nodes: Variables, factors: Sequence[Factors]) -> list[Float[np.
         weights = [
             np.bincount(codes, minlength=size) for codes, size in zip(drawn.T, nodes.sizes, strict=True)
         ]
-    return [
-        nodes.frequencies.get(name, part / part.sum())
-        for name, part in zip(nodes.names, weights, strict=True)
-    ]
+    return [known.get(name, part / part.sum()) for name, part in zip(nodes.names, weights, strict=True)]

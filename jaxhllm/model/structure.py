@@ -1,7 +1,7 @@
 """Keep a model's structure static and its weights as the only leaves, and edit its tables."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.arrays import AnyArray
+from jaxhllm.data.variables import Variables
 from jaxhllm.factors.tensors import Factors, Potentials, TableFactors
 from jaxhllm.factors.terms import Term
 from jaxhllm.model.report import NO_FIT, Report
@@ -65,6 +66,12 @@ class FixedFactors(tuple[Factors, ...]):
             return next(unused) if index is None else np.frombuffer(*index[1:]).reshape(index[0])
 
         return cls((kind(*map(part, indices)) for kind, *indices in structure), origin.report_of(weights))
+
+
+def training_frequencies(nodes: Variables, factors: Sequence[Factors]) -> Mapping[Hashable, np.ndarray]:
+    """None are known for weights that were replaced. After `jit` the nodes may even be those of another model."""
+    replaced = isinstance(factors, FixedFactors) and factors.report.learner == NO_FIT.learner
+    return {} if replaced else nodes.frequencies
 
 
 def _hashable(array: AnyArray) -> tuple[tuple[int, ...], bytes, type]:

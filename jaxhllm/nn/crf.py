@@ -96,6 +96,10 @@ class CRF(AbstractConditional):
             self.structure = empty.with_all_terms(top if max_order else 2)
         else:
             self.structure = empty.with_terms(_positions(variables, terms))
+            if self.structure.terms and len(self.structure.terms[-1]) > top:
+                raise ValueError(
+                    f"terms has one of more than max_order={max_order} labels. Leave one of them out."
+                )
         levels, limit, dtype = sum(variables.sizes), max(2 * in_features, 1) ** -0.5, dtype or float
         self.slopes = jax.random.uniform(key, (levels, in_features), dtype, -limit, limit)
         self.bias = jnp.zeros(levels, dtype)

@@ -153,7 +153,11 @@ def variables_of(sizes: Sizes) -> Variables:
     """From each label's number of levels, or from a mapping of its name to that or to the levels themselves."""
     if not isinstance(sizes, Iterable) or isinstance(sizes, str):
         raise ValueError(f"sizes={sizes!r} must list each label's number of levels, such as [2] * 6.")
-    named = dict(sizes) if isinstance(sizes, Mapping) else dict(enumerate(sizes))
+    named = (
+        dict(sizes)
+        if isinstance(sizes, Mapping)
+        else dict(enumerate(np.asarray(sizes).tolist() if hasattr(sizes, "shape") else sizes))
+    )
     levels = []
     for name, given in named.items():
         size = len(set(given)) if isinstance(given, Iterable) else given

@@ -14,7 +14,8 @@ from jaxhllm._util.checks import check_number
 from jaxhllm.factors.term_arrays import places
 from jaxhllm.nn.crf import CRF, is_crf
 from jaxhllm.nn.structure import Structure
-from jaxhllm.optim.proximal import NEW_NORM, Adam, AdamState, Penalized, at_step
+from jaxhllm.optim.proximal import Adam, AdamState, Penalized, at_step
+from jaxhllm.penalties.group_norm import NEW_NORM
 
 
 class LayerState(eqx.Module):

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxhllm._util.arrays import AnyArray, safe_sqrt, sum_by, take
-from jaxhllm.penalties.group_norm import GroupNorm
+from jaxhllm.penalties.group_norm import NEW_NORM, GroupNorm
 from jaxhllm.penalties.groups import Groups
 from jaxhllm.penalties.proximal import NormEstimates
 
@@ -19,8 +19,6 @@ from jaxhllm.penalties.proximal import NormEstimates
 _SWEEPS = 5
 # Adam averages the gradient of a term that is zero over all steps so far, up to about this many.
 _MEMORY = 200
-# The first estimate of a zero group's norm.
-NEW_NORM = 1e-3
 
 type Params = Float[Array, " params"]
 

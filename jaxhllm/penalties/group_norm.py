@@ -1,5 +1,7 @@
 """A sum of overlapping group norms, in the form that the solvers ask for."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,17 @@ _PROX_SWEEPS, _CONE_SWEEPS = 1, 30
 # The bounds on the sweeps of `cautious_prox`.
 _FEWEST_SWEEPS, _MOST_SWEEPS = 2, 30
 # The first estimate of a zero group's norm. It is well above zero, since estimates fall faster than they rise.
-_NEW_NORM = 1e-3
+NEW_NORM = 1e-3
+
+
+class _Progress(NamedTuple):
+    """What the sweeps of `cautious_prox` carry."""
+
+    estimates: NormEstimates
+    factors: Float[Array, " blocks"]
+    zero: Bool[Array, " groups"]
+    error: Float[Array, ""]
+    sweeps: Int[Array, ""]
 
 
 class GroupNorm(eqx.Module):
@@ -53,7 +65,7 @@ class GroupNorm(eqx.Module):
 
     def start_prox(self, x: Float[Array, " size"]) -> NormEstimates:
         norms = self.norms(x)
-        return NormEstimates.at(jnp.where(norms > 0, norms, _NEW_NORM))
+        return NormEstimates.at(jnp.where(norms > 0, norms, NEW_NORM))
 
     def prox(
         self, x: Float[Array, " size"], step: Float[Array, ""], memory: NormEstimates
@@ -83,23 +95,20 @@ class GroupNorm(eqx.Module):
         groups, radii, norms = self.groups, step * self.radii, self._block_norms(x)
         was_zero, resolution = self.norms(old) == 0, jnp.minimum(step, 1) * self.resolution
 
-        def advance(carry: tuple) -> tuple:
-            last = sweep_groups(norms, groups, radii, carry[0], resolution=resolution, sweeps=1)
+        def advance(before: _Progress) -> _Progress:
+            last = sweep_groups(norms, groups, radii, before.estimates, resolution=resolution, sweeps=1)
             zero = last.vanishes | (was_zero & (last.estimates.norms < radii * jnp.abs(last.excess)))
             # A group that falls short of its radius is still shrinking, but it cannot go further than to zero.
             distance, short = last.estimates.norms / step, self.radii * jnp.maximum(-last.excess, 0)
-            errors = self.radii * jnp.maximum(last.excess, 0) + jnp.where(
-                zero, distance, jnp.minimum(short, distance)
-            )
-            return last.estimates, last.factors, zero, jnp.linalg.norm(errors), carry[-1] + 1
+            too_long = self.radii * jnp.maximum(last.excess, 0)
+            error = jnp.linalg.norm(too_long + jnp.where(zero, distance, jnp.minimum(short, distance)))
+            return _Progress(last.estimates, last.factors, zero, error, before.sweeps + 1)
 
-        def unfinished(carry: tuple) -> Array:
-            *_, error, sweeps = carry
-            return (sweeps < _FEWEST_SWEEPS) | (
-                (error > jnp.maximum(accuracy, self.resolution)) & (sweeps < _MOST_SWEEPS)
-            )
+        def unfinished(progress: _Progress) -> Array:
+            inaccurate = progress.error > jnp.maximum(accuracy, self.resolution)
+            return (progress.sweeps < _FEWEST_SWEEPS) | (inaccurate & (progress.sweeps < _MOST_SWEEPS))
 
-        start = memory, norms, was_zero, jnp.zeros((), x.dtype), jnp.int32(0)
+        start = _Progress(memory, norms, was_zero, jnp.zeros((), x.dtype), jnp.int32(0))
         memory, factors, zero, error, _ = jax.lax.while_loop(unfinished, advance, start)
         return self._rescale(x, jnp.where(groups.covered(zero, self.blocks), 0.0, factors)), memory, error
 

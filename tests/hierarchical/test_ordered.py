@@ -78,6 +78,7 @@ def test_features_are_centred_and_uncorrelated_with_a_total_variance_of_one(seed
         moments = matrix.T @ (shares[:, None] * matrix)
         np.testing.assert_allclose(moments, np.diag(moments.diagonal()), atol=1e-12)
         assert moments.trace() == pytest.approx(2)
+    assert Standardized.nominal(np.array([0.01, 0.99])).matrix.max() < 2
 
 
 def test_the_degree_grows_for_a_wave_and_a_spike_gets_a_feature():

@@ -132,7 +132,7 @@ def test_the_markov_graph(xor_model):
     assert list(graph) == [a, b, c, d, e]
     assert set(graph.edges) == {(a, b), (a, c), (b, c), (a, d)}
     assert graph.edges[a, b] == pytest.approx(
-        {"strength": 0, "weight": strength(1), "order": 3, "impossible": False}
+        {"strength": 0, "weight": strength(1), "order": 3, "impossible": False, "sign": 0}
     )
     assert graph.edges[b, c] == pytest.approx(
         {

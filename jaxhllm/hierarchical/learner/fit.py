@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import Literal, Unpack, cast
 
 import numpy as np
 
@@ -28,7 +28,9 @@ from jaxhllm.hierarchical.learner.convergence import checked
 from jaxhllm.hierarchical.learner.pruning import REFIT_SHARE, prune
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import ROUGH
+from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import initial_state, optimize, optimize_terms
+from jaxhllm.losses.catalog import LossName
 from jaxhllm.model.model import Model
 from jaxhllm.statistics.design_effects import effective_size
 from jaxhllm.statistics.error_rates import Correction, ErrorRate
@@ -102,23 +104,20 @@ def fit(
     if validation is not None:
         held_out = read_validation(validation, counts, dataset.variables, settings.missing, weights)
         held_out = devices.pooled(held_out)
-        dataset = _with_uncounted(dataset, held_out)
     options, tunes_factor = keywords_for_choosing(options) if lam is None else (options, False)
-    design, selection = Design.of(dataset, **options), None
+    design, selection = Design.of(_with_uncounted(dataset, held_out), **options), None
     check_supported(design, select=select, goal=goal, refit=refit)
 
     with working_in(design.options.dtype), Progress(None, shown=progress) as bar:
         if lam is None:
+            observations = observations_in(design, _with_uncounted(dataset, held_out))
             lam, selection, state = _choose_lam(
-                design, observations_in(design, dataset), held_out, select, folds, bar.describe, tunes_factor
+                design, observations, held_out, select, folds, bar.describe, tunes_factor
             )
+            state = _start_of_last_fit(state, dataset, scored_rows=held_out is not None)
             design = state.design
-            # Drawn cells depend on the way there, so the fit starts anew, just as it would with lam given.
-            state = (
-                state.on_all_rows()
-                if state.imputer is None
-                else initial_state(design, on_solve=bar.describe, like=state)
-            )
+            if len(design.data.places) > len(dataset.counts):
+                dataset = _with_uncounted(dataset, held_out)
         else:
             state = initial_state(design, on_solve=bar.describe)
         if goal == "structure":
@@ -189,7 +188,24 @@ def _choose_lam(
     )
 
 
-def _with_uncounted(dataset: Dataset, extra: Dataset) -> Dataset:
+def _start_of_last_fit(chosen: FitState, dataset: Dataset, *, scored_rows: bool) -> FitState:
+    """Where to go on from on all training rows, so that the result is the one that `model.options` would give."""
+    design = chosen.design
+    if scored_rows and design.data.rows.has_gaps:
+        # The gaps of rows that were only scored must not shape the fit.
+        loss = design.loss.name if isinstance(design.options.loss, str) else design.loss
+        return initial_state(design.rebuilt(dataset, loss=cast(LossName, loss)), on_solve=chosen.on_solve)
+    # Drawn cells depend on the way there, so such a fit starts anew.
+    return (
+        initial_state(design, on_solve=chosen.on_solve, like=chosen)
+        if design.imputes
+        else chosen.on_all_rows()
+    )
+
+
+def _with_uncounted(dataset: Dataset, extra: Dataset | None) -> Dataset:
     """Rows that are only scored are appended with a count of zero, so that they share the compiled code."""
+    if extra is None:
+        return dataset
     counts = np.pad(dataset.counts, (0, len(extra.counts)))
     return replace(dataset, codes=np.hstack([dataset.codes.T, extra.codes.T]).T, counts=counts, usable=True)
