@@ -36,9 +36,12 @@ _CHEAP_LOG_ODDS = 2**22
 
 def capacity_of_rows(design: Design, rows: int) -> int:
     """The length that a fit pads its rows to. Short tables get one of two, unless the kernel pays for padding."""
-    if design.data.devices.mesh is not None or design.encoding.covariates is not None:
-        return design.data.padded_length
-    if rows > SHORT_TABLE or (design.uses_states and isinstance(design.loss, NodewiseLoss)):
+    skips_padding = design.encoding.covariates is None and design.data.devices.mesh is None
+    if (
+        rows > SHORT_TABLE
+        or not skips_padding
+        or (design.uses_states and isinstance(design.loss, NodewiseLoss))
+    ):
         return design.data.devices.padded_length(rows)
     return SHORT_TABLE if rows > SHORT_TABLE // 4 else SHORT_TABLE // 4
 
