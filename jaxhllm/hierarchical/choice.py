@@ -105,11 +105,18 @@ def _with_factor(state: FitState, lam: float, observations: float) -> FitState:
     return state if same else state.with_design(state.design.with_order_factor(factor))
 
 
+def _noise_of_pairs(design: Design, observations: float) -> float:
+    """The lam at which a typical pair of independent columns enters. Skewed columns have less variance."""
+    basis = design.encoding.basis
+    variance = basis.moments(design.data.frequencies, 2).sum() / max(len(basis.sizes), 1)
+    return variance * noise_level(design, observations, 2)
+
+
 def _above_noise(design: Design, observations: float) -> float:
     """A lam at which few independent pairs enter. The largest gradient of many small pairs is far above the mean."""
     widths = np.sort(design.encoding.basis.widths)
     extreme = sqrt(2 * log(max(comb(len(widths), 2), 1)) / widths[:2].prod())
-    return max(_ABOVE_NOISE, extreme) * noise_level(design, observations, 2)
+    return max(_ABOVE_NOISE, extreme) * _noise_of_pairs(design, observations)
 
 
 def _descend(
@@ -121,7 +128,7 @@ def _descend(
 ) -> Chosen:
     design, held_out = choice.state.design, method not in ("bic", "ebic")
     least = (
-        _LEAST_SHARE_OF_NOISE * noise_level(design, observations, 2) * design.encoding.basis.is_standardized
+        _LEAST_SHARE_OF_NOISE * _noise_of_pairs(design, observations) * design.encoding.basis.is_standardized
     )
     choice = choice.continued(evaluate, first_lams)
     while not _finished(choice, held_out) and (lam := choice.candidates[-1] * _LAM_STEP) >= least:

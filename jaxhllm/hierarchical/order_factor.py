@@ -5,7 +5,7 @@ would then enter that add nothing to the score. So once the higher terms are as 
 stays where it is, and the factor rises as lam falls.
 """
 
-from math import sqrt
+from math import ceil, sqrt
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from jaxhllm.hierarchical.limits import useful_size
 from jaxhllm.hierarchical.scores import appearances
 
 LEAST_FACTOR = 3.0
-# A term's size is its number of weights, and this many more for the groups of its sub-terms.
-_SIZE_OF_A_TERM = 3
+# A term's size is its number of weights. The kernel of fields spends as much on the term itself as on this many more.
+_SIZE_OF_A_TERM = 7
 # A triple always enters if its gradient is this many times the noise.
 _CLEAR = 4.0
 # The gradient of a large triple varies little under noise. So one that is this many times the noise may enter
@@ -26,10 +26,8 @@ _PROBABLE, _LARGEST = 1.2, 32
 
 
 def noise_level(design: Design, observations: float, order: int) -> float:
-    """The expected norm of a term's gradient among independent columns, in the standardized basis."""
-    basis = design.encoding.basis
-    variance = basis.moments(design.data.frequencies, 2).sum() / max(len(basis.sizes), 1)
-    return appearances(design, [tuple(range(order))])[0] * sqrt(variance**order / observations)
+    """The expected norm of a term's gradient among independent columns whose features have the full variance."""
+    return appearances(design, [tuple(range(order))])[0] / sqrt(observations)
 
 
 def order_factor(last: Iterate, lam: float, observations: float) -> float:
@@ -45,10 +43,11 @@ def order_factor(last: Iterate, lam: float, observations: float) -> float:
 def _steepest_that_does_not_fit(last: Iterate, least: float, noise: float) -> float:
     """Triples fill the useful size in the order of their gradients' norms. This is the first norm left out, or zero."""
     design, limit = last.design, useful_size(last.design)
+    extra = 1 if design.uses_states else _SIZE_OF_A_TERM
     active = [term for term in last.active - design.constraints.forced if len(term) > 2]
-    free = limit - np.sum(design.encoding.degrees_of_freedom(active) + _SIZE_OF_A_TERM)
-    triples, norms = steepest_triples(last, least, int(limit / _SIZE_OF_A_TERM))
-    sizes = design.encoding.degrees_of_freedom(triples) + _SIZE_OF_A_TERM
+    free = limit - np.sum(design.encoding.degrees_of_freedom(active) + extra)
+    triples, norms = steepest_triples(last, least, ceil(limit / extra))
+    sizes = design.encoding.degrees_of_freedom(triples) + extra
     ends = np.cumsum(sizes)
     may_overhang = (ends - sizes < free) & (norms > _PROBABLE * noise) & (sizes < _LARGEST * limit)
     return norms[(ends > free) & ~may_overhang].max(initial=0)
