@@ -19,12 +19,13 @@ from jaxhllm.factors.basis import Basis
 from jaxhllm.factors.kronecker import along_axes
 from jaxhllm.factors.layout import Layout, monomials
 from jaxhllm.factors.term_arrays import TermArray, places
-from jaxhllm.losses.fields import FieldKernel
+from jaxhllm.losses.fields import FieldKernel, Parents
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateKernel
 
-# Monomials that one call extends. The number is fixed, so that the call is compiled once.
-_PARENTS_PER_CALL = 1024
+# One call extends this many batches of so many monomials. The numbers are fixed, so that it is compiled once.
+_BATCHES, _BATCH = 16, 128
+_PARENTS_PER_CALL = _BATCHES * _BATCH
 
 # The indices of the terms that could enter, and for each the lam above which it could not.
 type Excess = tuple[Int[np.ndarray, " failing"], Float[np.ndarray, " failing"]]
@@ -177,8 +178,9 @@ def _monomial_gradients(
     factors = pad(features.T.astype(np.int32), depth, basis.features).T
     for start in range(0, len(parent), _PARENTS_PER_CALL):
         batch = slice(start, start + _PARENTS_PER_CALL)
-        padded = pad(factors[batch], _PARENTS_PER_CALL, basis.features).T
-        gradients = np.asarray(_on_fields(kernel, coefficients, rows, padded, np.True_)[0])
+        gradients = np.asarray(
+            _on_fields(kernel, coefficients, rows, _in_batches(factors[batch], basis.features))[0]
+        )
         yield (
             parent[batch],
             features[batch, 0] // basis.width,
@@ -207,8 +209,13 @@ def grid_row_losses(kernel: StateKernel, coefficients: np.ndarray, rows: Rows) -
 
 def field_row_losses(kernel: FieldKernel, coefficients: np.ndarray, rows: Rows) -> Float[np.ndarray, " rows"]:
     """Likewise for the kernel of fields."""
-    parents = np.zeros((_PARENTS_PER_CALL, _depth(kernel)), np.int32).T
-    return np.array(_on_fields(kernel, coefficients, rows, parents, np.False_)[1], float)
+    none = _in_batches(np.zeros((0, _depth(kernel)), np.int32), 0)
+    return np.array(_on_fields(kernel, coefficients, rows, none)[1], float)
+
+
+def _in_batches(factors: Int[np.ndarray, "monomials depth"], constant: int) -> Parents:
+    padded = pad(factors, _PARENTS_PER_CALL, constant).reshape(_BATCHES, _BATCH, -1)
+    return Parents(padded.swapaxes(1, 2), np.array(-(-len(factors) // _BATCH), np.int32))
 
 
 def _depth(kernel: FieldKernel) -> int:
@@ -221,10 +228,8 @@ def _on_grid(kernel: StateKernel, coefficients: Array, rows: Rows) -> tuple[Arra
 
 
 @jit
-def _on_fields(
-    kernel: FieldKernel, coefficients: Array, rows: Rows, parents: Array, extend: Array
-) -> tuple[Array, Array]:
-    """The gradients if `extend` is true, and else the rows' losses. The other result is zero."""
+def _on_fields(kernel: FieldKernel, coefficients: Array, rows: Rows, parents: Parents) -> tuple[Array, Array]:
+    """The gradients of the parents' extensions, or with no parents the rows' losses. The other result is zero."""
 
     def gradients() -> Array:
         found = kernel.extension_gradients(coefficients, rows, parents)
@@ -233,10 +238,10 @@ def _on_fields(
 
     losses, dtype = jnp.zeros(len(rows.counts), coefficients.dtype), coefficients.dtype
     return jax.lax.cond(
-        extend,
+        parents.used > 0,
         lambda: (gradients(), losses),
         lambda: (
-            jnp.zeros((parents.shape[1], kernel.feature_count), dtype),
+            jnp.zeros((_PARENTS_PER_CALL, kernel.feature_count), dtype),
             kernel.row_losses(coefficients, rows),
         ),
     )

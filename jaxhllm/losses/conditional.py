@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxhllm._util.arrays import PRECISION, dot, ragged, starts, take
 from jaxhllm.factors.basis import strides
 from jaxhllm.losses.exact import log_unless_underflow
-from jaxhllm.losses.fields import Chunk, FieldKernel
+from jaxhllm.losses.fields import Chunk, FieldKernel, Parents
 from jaxhllm.losses.interface import ValueAndGrad
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.states import StateKernel
@@ -41,7 +41,7 @@ class ConditionalFieldKernel(FieldKernel):
         multipliers = _multipliers(chunk.covariates, self.copies)
         return dot(slopes, chunk.covariates) + jnp.sum(fields * multipliers[:, None], axis=0)
 
-    def _extensions(self, residuals: Array, chunk: Chunk, parents: Array) -> Array:
+    def _extensions(self, residuals: Array, chunk: Chunk, parents: Parents) -> Array:
         def one(multiplier: Array) -> Array:
             return FieldKernel._extensions(self, residuals * multiplier, chunk, parents)[0]
 

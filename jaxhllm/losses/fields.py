@@ -43,6 +43,15 @@ class Operands(NamedTuple):
     """If the model has a tally, what the energy gains as each further variable turns on."""
 
 
+class Parents(NamedTuple):
+    """Monomials that are to be extended by one more feature, in batches whose values fit the cache."""
+
+    factors: Int[AnyArray, "batches depth length"]
+    """The features of each, filled up with the constant."""
+    used: Int[AnyArray, ""]
+    """How many batches are not padding."""
+
+
 class Chunk(NamedTuple):
     """Some rows, in the dtype of the work."""
 
@@ -144,7 +153,7 @@ class FieldKernel(eqx.Module):
         return self._log_odds(operands, self._chunk(operands, codes, covariates))
 
     def extension_gradients(
-        self, coefficients: Float[Array, " coefficients"], rows: Rows, parents: Int[Array, "depth parents"]
+        self, coefficients: Float[Array, " coefficients"], rows: Rows, parents: Parents
     ) -> Float[Array, "copies parents features"]:
         """The gradient in the coefficient of each parent monomial times each feature."""
 
@@ -154,12 +163,22 @@ class FieldKernel(eqx.Module):
 
         return self._summed(rows)(on_chunk, self.operands(coefficients))
 
-    def _extensions(self, residuals: Array, chunk: Chunk, parents: Array) -> Array:
+    def _extensions(self, residuals: Array, chunk: Chunk, parents: Parents) -> Array:
         """A new monomial adds to the field of its new feature, and to those of its parent's features."""
         features, tangents = chunk.features, jnp.concatenate([residuals, jnp.zeros_like(residuals[:1])])
-        # By the product rule, this tangent sums each parent feature's residual times the parent's other features.
-        values, changes = jax.jvp(lambda features: products(features, parents), (features,), (tangents,))
-        return (dot(values, residuals.T) + dot(changes, features[:-1].T))[None]
+
+        def fill(batch: Array, gradients: Array) -> Array:
+            factors = take(parents.factors, batch)
+            # By the product rule, this tangent sums each parent feature's residual times the parent's other features.
+            values, changes = jax.jvp(lambda features: products(features, factors), (features,), (tangents,))
+            part = dot(values, residuals.T) + dot(changes, features[:-1].T)
+            return jax.lax.dynamic_update_index_in_dim(
+                gradients, part, batch, 0, allow_negative_indices=False
+            )
+
+        batches, _, length = parents.factors.shape
+        empty = jnp.zeros((batches, length, len(residuals)), residuals.dtype)
+        return jax.lax.fori_loop(0, parents.used, fill, empty).reshape(1, batches * length, -1)
 
     def _summed(self, rows: Rows) -> Callable[[Callable, Operands], Any]:
         """A function that adds up `on_chunk(operands, chunk, loss of the log-odds)` over all rows."""
