@@ -10,6 +10,7 @@ from . import plots as plots
 from . import sparsity as sparsity
 from .data.cross_tables import cross_table as cross_table
 from .data.csv_file import read_csv as read_csv
+from .data.imputations import Imputations as Imputations
 from .data.prepare import bin_columns as bin_columns
 from .data.prepare import merge_rare as merge_rare
 from .estimators.log_linear import LogLinearClassifier as LogLinearClassifier
@@ -20,6 +21,8 @@ from .findings.summary import Summary as Summary
 from .findings.summary import summary as summary
 from .hierarchical.export import as_model as as_model
 from .hierarchical.learner.fit import fit as fit
+from .hierarchical.learner.imputation import multiple_impute as multiple_impute
+from .hierarchical.learner.intervals import bootstrap_marginal as bootstrap_marginal
 from .hierarchical.learner.paths import fit_path as fit_path
 from .hierarchical.learner.paths import sweep as sweep
 from .hierarchical.learner.stability import bootstrap_terms as bootstrap_terms

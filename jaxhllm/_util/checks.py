@@ -23,6 +23,11 @@ def check_number(option: str, value: Any, *, positive: bool = False) -> float:
     raise ValueError(f"{option}={value!r} is not allowed. Pass a finite number {wanted}.")
 
 
+def check_confidence(confidence: Any) -> None:
+    if not isinstance(confidence, Real) or not 0 < float(confidence) < 1:
+        raise ValueError(f"confidence={confidence!r} is not allowed. Pass a number between 0 and 1.")
+
+
 def check_count(option: str, value: Any, least: int = 1) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{option}={value!r} is not allowed. Pass a whole number of at least {least}.")

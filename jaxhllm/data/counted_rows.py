@@ -78,7 +78,7 @@ def _rows_and_counts(
     if np.ndim(counts) == 1:
         # Only a DataFrame has an index to match.
         counts = counts if isinstance(table, pd.DataFrame) else np.asanyarray(counts)
-        counts = _column_that_holds(frame, counts)
+        counts = column_that_holds(frame, counts)
     if (
         isinstance(table, pd.Series)
         and not is_count_name(frame.columns[0])
@@ -99,7 +99,7 @@ def _rows_and_counts(
     return frame, weights
 
 
-def _column_that_holds(frame: pd.DataFrame, counts: Any) -> CountsLike:
+def column_that_holds(frame: pd.DataFrame, counts: Any) -> CountsLike:
     """The name of the column that these counts were taken from, which is then no variable; else the counts."""
     for name in frame.columns:
         named = str(name).lower() in COUNT_NAMES or name == getattr(counts, "name", None)

@@ -11,7 +11,7 @@ from jaxhllm._util.floats import FloatName
 from jaxhllm.data.declarations import Declarations, Names
 from jaxhllm.data.survey import ColumnLike, read_survey
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, read_table
-from jaxhllm.data.variables import plain
+from jaxhllm.data.variables import Variables, plain
 from jaxhllm.factors.layout import Parameterization
 from jaxhllm.losses.base import Loss
 from jaxhllm.losses.catalog import LOSSES, LossName
@@ -89,13 +89,15 @@ class Options:
         elif penalty.needs_max_order:
             raise ValueError(f"penalty={penalty.name!r} needs a cap on the order. Pass max_order=2 or 3.")
 
-    def read(self, table: TableLike, counts: CountsLike, **design: ColumnLike) -> Dataset:
+    def read(
+        self, table: TableLike, counts: CountsLike, variables: Variables | None = None, **design: ColumnLike
+    ) -> Dataset:
         """The table with its sampling design. A column of strata stays a variable if a forced term names it."""
         forced = [name for term in self.forced if isinstance(term, Iterable) for name in term]
         return read_survey(
             table,
             counts,
-            None,
+            variables,
             missing=self.missing,
             modelled=forced,
             declarations=Declarations.of(self),

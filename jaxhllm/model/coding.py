@@ -18,6 +18,8 @@ from jaxhllm.model.report import Covariance
 # By column, the functions of its levels through which it enters terms, where those are not full tables.
 Bases = Mapping[int, Float[np.ndarray, "levels width"]]
 
+MOST_WITH_WHOLE_COVARIANCE = 2**10
+
 
 @dataclass(frozen=True, eq=False)
 class Coding:
@@ -92,24 +94,44 @@ class Coding:
             for term, numbers in self.numbers.items()
         }
 
+    def parameters(self, tables: Mapping[Term, Component]) -> Float[np.ndarray, " parameters"]:
+        """The inverse of `tables`."""
+        padded = np.zeros(self.count + 1)
+        for term, numbers in self.numbers.items():
+            padded[numbers[(slice(1 if self.in_basis(term) else 0, None),) * len(term)]] = tables[
+                term
+            ].weights
+        return padded[:-1]
+
     def pack(
         self,
         covariance: Float[np.ndarray, "parameters parameters"],
         undetermined: Float[np.ndarray, "parameters directions"],
         df: float | None,
     ) -> Covariance:
-        """The entries that effects depend on, in the form in which they are saved."""
+        """The entries in the form in which they are saved."""
         basis = np.linalg.qr(undetermined)[0]
         return Covariance(
             values=tuple(covariance[self._kept].tolist()),
             undetermined=tuple((basis @ basis.T)[self._kept].tolist()) if basis.size else (),
             df=df,
+            remaining=tuple(covariance[np.triu(~self._kept)].tolist())
+            if self.count <= MOST_WITH_WHOLE_COVARIANCE
+            else (),
         )
 
     def unpack(self, entries: Sequence[float]) -> Float[np.ndarray, "parameters parameters"]:
         """A symmetric matrix from the entries that `pack` kept."""
         matrix = np.zeros((self.count, self.count))
         matrix[self._kept] = matrix.T[self._kept] = entries
+        return matrix
+
+    def whole(self, covariance: Covariance) -> Float[np.ndarray, "parameters parameters"] | None:
+        """The whole matrix, if it was kept."""
+        matrix, remaining = self.unpack(covariance.values), np.triu(~self._kept)
+        if np.count_nonzero(remaining) != len(covariance.remaining):
+            return None
+        matrix[remaining] = matrix.T[remaining] = covariance.remaining
         return matrix
 
     @cached_property

@@ -17,6 +17,7 @@ from jaxhllm.inference.population import Margins
 from jaxhllm.model import imputation, queries
 from jaxhllm.model.answers import Estimate, like_rows
 from jaxhllm.model.evidence import Evidence, Given
+from jaxhllm.model.intervals import marginal_intervals
 from jaxhllm.model.queries import Columns
 from jaxhllm.model.scoring import pseudo_log_prob
 from jaxhllm.model.structure import FixedFactors, training_frequencies
@@ -75,19 +76,23 @@ class Distribution(eqx.Module):
         columns: Columns,
         given: Given = None,
         *,
+        confidence: float | None = None,
         method: Method = "auto",
         seed: int | None = 0,
         sweeps: int = SWEEPS,
-    ) -> pd.Series:
+    ) -> Any:
         """The joint distribution of one or more columns.
 
         Args:
             columns: A name or a list of names, of columns or hidden variables.
             given: What to condition on, by column: a level, a number, a date or a `pd.Interval`.
+            confidence: Asks for intervals of this coverage, such as 0.95. The model must be from `fit_terms`;
+                for any other, see `bootstrap_marginal`.
             method, seed, sweeps: How to approximate, as the class describes.
 
         Returns:
-            Probabilities, indexed by the levels or bins of `columns` in the order asked.
+            A Series of probabilities, indexed by the levels or bins of `columns` in the order asked. With
+            `confidence` it is a DataFrame of `probability`, `standard_error`, `lower` and `upper`.
 
         >>> import jaxhllm as hllm
         >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
@@ -95,7 +100,10 @@ class Distribution(eqx.Module):
         >>> votes.idxmax(), votes.attrs
         ('Dole', {'approximate': False})
         """
-        return queries.marginal(self._given(given, method, seed, sweeps), columns)
+        evidence = self._given(given, method, seed, sweeps)
+        if confidence is None:
+            return queries.marginal(evidence, columns)
+        return marginal_intervals(evidence, columns, self.factors, self.factors.report, confidence)
 
     def sample(
         self,
@@ -160,7 +168,8 @@ class Distribution(eqx.Module):
         Args:
             rows: A table with the model's columns. Cells may be missing.
             draw: Whether to draw each row's gaps. By default a number gets its conditional mean, and the other
-                gaps their joint mode.
+                gaps their joint mode. Those are the best guesses, but they shrink rare levels and variances: to
+                analyse the result, use `multiple_impute`.
             seed: Makes the draws repeatable. Without it, each call draws afresh; modes always repeat.
             method, sweeps: How to approximate, as the class describes.
 

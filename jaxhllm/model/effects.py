@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 from math import prod
-from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxhllm._util.checks import check_count
+from jaxhllm._util.checks import check_confidence, check_count
 from jaxhllm.data.variables import Variables, listed, plain
 from jaxhllm.factors.components import Component, components
 from jaxhllm.factors.tensors import Factors, expand
@@ -46,8 +45,7 @@ def effects(
     A pair's effect is then its log odds ratio with all other columns at their reference levels.
     An effect that the data do not determine is NaN. Only unpenalised fits have standard errors.
     """
-    if not isinstance(confidence, Real) or not 0 < confidence < 1:
-        raise ValueError(f"confidence={confidence!r} is not allowed. Pass a number between 0 and 1.")
+    check_confidence(confidence)
     seen, codes = seen_levels(variables, report.unseen)
     references = _references(variables, seen, coding, reference)
     weights = [
@@ -84,8 +82,10 @@ def effects(
     if report.covariance is not None:
         bases = bases_of(factors, variables.sizes, codes)
         numbering = Coding.of(seen, estimates, report.parameterization, bases)
-        errors = _standard_errors(numbering, report.covariance, shown, weights)
-        frame = _with_tests(frame, errors, float(confidence), report.covariance.df or np.inf)
+        errors, shares = _standard_errors(numbering, report.covariance, shown, weights)
+        frame = _with_tests(frame, errors, float(confidence), df := report.covariance.df_of(shares))
+        if report.covariance.estimates:
+            frame = frame.assign(df=df, missing_information=shares + (1 - shares) * 2 / (df + 3))
     if references is None:
         return frame
     with np.errstate(over="ignore"):
@@ -168,8 +168,11 @@ def _references(
 
 def _standard_errors(
     coding: Coding, covariance: Covariance, shown: Listed, weights: Weights
-) -> Float[np.ndarray, " cells"]:
-    """For every listed cell. An effect is linear in the parameters of its super-terms."""
+) -> tuple[Float[np.ndarray, " cells"], Float[np.ndarray, " cells"]]:
+    """For every listed cell, with the share of its variance that lies between imputations.
+
+    An effect is linear in the parameters of its super-terms.
+    """
     parameters, slopes = defaultdict(list), defaultdict(list)
     for term, owned in coding.owned.items():
         marked = 1.0 * (coding.numbers[term][..., None] == np.array(owned))
@@ -186,21 +189,21 @@ def _standard_errors(
             if owned:
                 slopes[part].append(expand(marked, list((means | own).values())).reshape(-1, len(owned)))
 
-    def quadratic_forms(entries: Sequence[float]) -> Iterator[np.ndarray]:
-        matrix = coding.unpack(entries)
+    def quadratic_forms(matrix: np.ndarray) -> Iterator[np.ndarray]:
         for term, axes in shown.items():
             slope = np.hstack([np.zeros((prod(map(len, axes)), 0)), *slopes[term]])
             yield np.sum(slope @ matrix[np.ix_(parameters[term], parameters[term])] * slope, axis=1)
 
-    variances = _joined(quadratic_forms(covariance.values))
+    variances = _joined(quadratic_forms(coding.unpack(covariance.values)))
     errors = np.sqrt(np.where(variances > _NO_VARIANCE, variances, 0.0))
     if covariance.undetermined:
-        errors[_joined(quadratic_forms(covariance.undetermined)) > _NO_LENGTH] = np.nan
-    return errors
+        errors[_joined(quadratic_forms(coding.unpack(covariance.undetermined))) > _NO_LENGTH] = np.nan
+    between = _joined(quadratic_forms(covariance.between())) if covariance.estimates else 0.0
+    return errors, between / np.where(errors == 0, np.inf, errors**2)
 
 
 def _with_tests(
-    frame: pd.DataFrame, errors: Float[np.ndarray, " cells"], confidence: float, df: float
+    frame: pd.DataFrame, errors: Float[np.ndarray, " cells"], confidence: float, df: Any
 ) -> pd.DataFrame:
     """Wald tests and intervals. An effect that the parameterization fixes has no error, and no test."""
     from scipy.special import stdtr, stdtrit

@@ -1,6 +1,6 @@
 """Fill the gaps of a user's rows, and leave their other cells as they are."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,25 +23,33 @@ def impute(engine: Engine, variables: Variables, rows: TableLike, *, draw: bool)
     frame, columns = as_frame(rows, variables), columns_of(variables)
     codes = encode_rows(engine, variables, frame)
     answer, means = (engine.draws(codes), {}) if draw else _best_guesses(engine, variables, codes)
-    random, complete = engine.rng if draw else None, {}
-    for variable, (spelled, column) in enumerate(columns.select(frame).items()):
-        name, gaps = columns.names[variable], codes[:, variable] == MISSING
-        if not gaps.any():
-            continue
-        if name in columns.bins or name in columns.rare:
-            # Their codes say less than their cells.
-            values = (
-                means[name]
-                if name in means
-                else columns.labels(variable, answer.values[gaps, variable], random)
-            )
-            values = _in_form_of(column, values, columns.bins[name].scale) if name in columns.bins else values
-            complete[spelled] = _with_observed(column, gaps, pd.Series(values, dtype=values.dtype)).array
-        else:
-            complete[spelled] = _in_dtype_of(
-                column, columns.labels(variable, answer.values[:, variable])
-            ).array
+    gaps = codes[:, : len(columns)] == MISSING
+    complete = complete_columns(columns, frame, gaps, answer.values, engine.rng if draw else None, means)
     return filled_in(rows, frame, complete, attrs_of(answer))
+
+
+def complete_columns(
+    columns: Variables,
+    frame: pd.DataFrame,
+    gaps: Bool[np.ndarray, "rows variables"],
+    codes: Codes,
+    random: np.random.Generator | None,
+    means: Mapping[Hashable, Any],
+) -> dict[Hashable, Any]:
+    """The frame's columns that have gaps, filled from `codes`, or from `means` for the columns that it has."""
+    complete = {}
+    for variable, (spelled, column) in enumerate(columns.select(frame).items()):
+        name, own, filled = columns.names[variable], gaps[:, variable], codes[:, variable]
+        if not own.any():
+            continue
+        if name in columns.bins or name in columns.rare or filled.min() == MISSING:
+            # Their codes say less than their cells.
+            values = means[name] if name in means else columns.labels(variable, filled[own], random)
+            values = _in_form_of(column, values, columns.bins[name].scale) if name in columns.bins else values
+            complete[spelled] = _with_observed(column, own, pd.Series(values, dtype=values.dtype)).array
+        else:
+            complete[spelled] = _in_dtype_of(column, columns.labels(variable, filled)).array
+    return complete
 
 
 def _best_guesses(engine: Engine, variables: Variables, codes: Codes) -> tuple[Answer, dict[Hashable, Any]]:

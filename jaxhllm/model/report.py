@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from math import nan
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
+
 
 class ConvergenceWarning(UserWarning):
     """A fit stopped before it reached its tolerance."""
@@ -27,14 +30,31 @@ class Selection:
 class Covariance:
     """The sampling covariance of an unpenalised fit's parameters, as `coding.Coding` numbers them.
 
-    Only pairs of parameters that share a column are kept, since no effect depends on any other pair.
+    Effects depend only on the pairs of parameters that share a column, so a large model keeps no others.
     """
 
     values: tuple[float, ...]
+    """The entries of those pairs."""
     undetermined: tuple[float, ...]
     """The same entries of the projection onto the directions that the data leave open. Empty if none is."""
     df: float | None = None
     """The degrees of freedom of the t distribution that tests and intervals use. None means the normal."""
+    remaining: tuple[float, ...] = ()
+    """The entries of all other pairs, on which the errors of marginals depend."""
+    estimates: tuple[tuple[float, ...], ...] = ()
+    """For a pooled fit, the parameters of each imputation. Their scatter is part of the covariance."""
+
+    def between(self) -> Float[np.ndarray, "parameters parameters"]:
+        """The part of a pooled fit's covariance that is due to the gaps."""
+        return (1 + 1 / len(self.estimates)) * np.atleast_2d(np.cov(np.transpose(self.estimates)))
+
+    def df_of(self, between_shares: Float[np.ndarray, " cells"]) -> Any:
+        """Barnard and Rubin's degrees of freedom, for estimates that owe these shares of their variance to gaps."""
+        if not self.estimates:
+            return self.df or np.inf
+        shares = between_shares.clip(1e-9, 1 - 1e-9)
+        observed = self.df * (self.df + 1) / (self.df + 3) * (1 - shares) if self.df else np.inf
+        return 1 / (shares**2 / (len(self.estimates) - 1) + 1 / observed)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from math import inf, prod
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report
 from jaxhllm.statistics.design_effects import MOST_CLASSICAL_DF, rao_scott
 from jaxhllm.statistics.distributions import NullDistribution
+from jaxhllm.statistics.pooling import wald_test
 from jaxhllm.statistics.sample import FittedSample
 from jaxhllm.statistics.scores import Codes, Derivatives, derivatives
 from jaxhllm.statistics.sparse_tables import bartlett_factor, terms_distribution
@@ -31,7 +32,7 @@ class Anova:
     """The result of `anova`."""
 
     statistic: float
-    """The difference in deviance. For a survey it is an F, and for a pseudo-likelihood a scaled score statistic."""
+    """The difference in deviance. An F for a survey or imputations, and a scaled score for a pseudo-likelihood."""
     df: float
     """The number of added parameters. For a survey, the degrees of freedom of the numerator of F."""
     p_value: float
@@ -47,7 +48,8 @@ def anova(smaller: Model, larger: Model) -> Anova:
     """Test whether the terms that `larger` adds to `smaller` are needed.
 
     Exact fits get a likelihood-ratio test, which is corrected where expected counts are small. Fits to a survey
-    and pseudo-likelihood fits get a score test with Rao and Scott's correction.
+    and pseudo-likelihood fits get a score test with Rao and Scott's correction. Pooled fits to imputations get a
+    Wald test.
 
     Args:
         smaller: A model from `fit_terms`.
@@ -63,6 +65,8 @@ def anova(smaller: Model, larger: Model) -> Anova:
     Likelihood-ratio test: 20.9299 on 1 degrees of freedom, p = 4.76e-06
     """
     added = _added_terms(smaller, larger)
+    if "imputations" in dict(larger.report.details):
+        return _pooled_test(smaller, larger)
     if larger.report.loss == "exact" and larger.report.design_df is None:
         return _likelihood_ratio_test(smaller, larger, added)
     return _score_test(smaller, larger, added)
@@ -161,6 +165,41 @@ def _likelihood_ratio_test(smaller: Model, larger: Model, added: list[tuple]) ->
     null = terms_distribution(margins, df, shift)
     correction = "" if null == NullDistribution.chi_squared(df) else ", corrected for small expected counts"
     return Anova(statistic, df, null.p_value(statistic), f"Likelihood-ratio test{correction}")
+
+
+def _pooled_test(smaller: Model, larger: Model) -> Anova:
+    """Whether the larger model's parameters lie in the space that the smaller one's span."""
+    from scipy.linalg import block_diag, null_space
+
+    report = larger.report
+    if report.covariance is None:
+        raise ValueError("The larger model has no standard errors, so it cannot be tested. Test fewer terms.")
+    if smaller.terms and _RICHNESS[smaller.report.parameterization] != _RICHNESS[report.parameterization]:
+        raise ValueError("With imputations, give both models the same parameterization.")
+    seen = seen_levels(larger.variables, report.unseen)[0]
+    few, many = _bases(smaller, seen), _bases(larger, seen)
+    coding = Coding.of(
+        seen, [tuple(map(seen.position, term)) for term in larger.terms], report.parameterization, many
+    )
+    kept, blocks = set(map(frozenset, smaller.terms)), []
+
+    def spanned(column: int, matrix: np.ndarray) -> np.ndarray:
+        """The smaller model's functions of a column, as parameters of the larger."""
+        functions = np.column_stack([np.ones(len(matrix)), matrix[:, 1:]])
+        return np.linalg.lstsq(functions, few.get(column, matrix[:, 1:]))[0][1:]
+
+    for term, owned in coding.owned.items():
+        if len(term) > 1 and frozenset(seen.named(term)) not in kept:
+            blocks.append(np.eye(len(owned)))
+        elif len(term) > 1 and owned and not few.keys().isdisjoint(term):
+            blocks.append(
+                null_space(reduce(np.kron, map(spanned, term, coding.matrices(term), strict=True)).T).T
+            )
+        else:
+            blocks.append(np.zeros((0, len(owned))))
+    _require_added(len(contrasts := block_diag(*blocks)))
+    statistic, null = wald_test(coding, report.covariance, contrasts)
+    return Anova(statistic, null.df, null.p_value(statistic), "Pooled Wald F test", null.denominator_df)
 
 
 def _expected_margin(model: Model, term: tuple) -> Float[np.ndarray, " *levels"]:

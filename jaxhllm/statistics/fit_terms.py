@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.messages import approximately, warn
+from jaxhllm.data.imputations import SAMPLING, Imputations, as_imputations
 from jaxhllm.data.survey import ColumnLike, named_columns
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.data.variables import MISSING, Variables
@@ -30,6 +31,7 @@ from jaxhllm.statistics.existence import Face, find_face, zero_margin
 from jaxhllm.statistics.first_order import minimise
 from jaxhllm.statistics.goodness_of_fit import with_goodness_of_fit_test
 from jaxhllm.statistics.newton import MAX_STEPS, independence, log_likelihood, maximise, score
+from jaxhllm.statistics.pooling import pooled
 from jaxhllm.statistics.sample import FittedSample, Sample, all_states, energies
 
 _SEARCH_OPTIONS = (
@@ -68,7 +70,8 @@ def fit_terms(
     """Fit these terms, their sub-terms and all main effects by maximum likelihood, with no penalty.
 
     Args:
-        table: The rows, as for `fit`.
+        table: The rows, as for `fit`. For the result of `multiple_impute`, or a list of complete frames, the fits
+            are pooled by Rubin's rules.
         terms: Tuples of column names. `[]` is independence.
         counts: How many observations each row stands for: a column's name, or a number for each row.
         weights: Sampling weights, given likewise. Their scale does not matter.
@@ -94,19 +97,51 @@ def fit_terms(
     if isinstance(terms, str) or not isinstance(terms, Iterable):
         raise ValueError(f"terms={terms!r} must be a list of tuples of column names, such as [('a', 'b')].")
     terms = list(terms)
-    dataset = replace(Options.of(options), forced=terms).read(
-        table, counts, weights=weights, strata=strata, clusters=clusters
-    )
+    keywords = {"counts": counts, "weights": weights, "strata": strata, "clusters": clusters, **options}
+    if (imputations := as_imputations(table)) is not None:
+        return _fit_imputations(imputations, terms, keywords)
+    design, columns, dataset = _read(table, terms, keywords)
+    model = fit_columns(design, columns, dataset)
+    keywords = {name: value for name, value in design.options.changed().items() if name in _MODEL_OPTIONS}
+    keywords |= named_columns(counts=counts, weights=weights, strata=strata, clusters=clusters)
+    return Model(model.variables, model.factors, replace(model.report, keywords=keywords))
+
+
+def _read(
+    table: TableLike,
+    terms: list[Sequence[Hashable]],
+    keywords: Mapping[str, Any],
+    known: Variables | None = None,
+) -> tuple[Design, list[Term], Dataset]:
+    """The arguments of `fit_columns`."""
+    options = {key: value for key, value in keywords.items() if key not in SAMPLING}
+    sampling = {key: keywords.get(key) for key in SAMPLING}
+    dataset = replace(Options.of(options), forced=terms).read(table, variables=known, **sampling)
     design = Design.of(dataset, **_with_full_tables(options, dataset.variables))
     if not design.loss.is_likelihood:
         raise ValueError(
             f"fit_terms needs a likelihood, which the {design.loss.name} loss is not. Use Problem and solve."
         )
-    columns = [tuple(sorted(find_columns(dataset.variables, term))) for term in terms]
-    model = fit_columns(design, columns, dataset)
-    keywords = {name: value for name, value in design.options.changed().items() if name in _MODEL_OPTIONS}
-    keywords |= named_columns(counts=counts, weights=weights, strata=strata, clusters=clusters)
-    return Model(model.variables, model.factors, replace(model.report, keywords=keywords))
+    return design, [tuple(sorted(find_columns(dataset.variables, term))) for term in terms], dataset
+
+
+def _fit_imputations(
+    imputations: Imputations, terms: list[Sequence[Hashable]], keywords: Mapping[str, Any]
+) -> Model:
+    """All fits take the first one's levels, bins and bases, so that their parameters mean the same."""
+    if len(imputations) < 2:
+        raise ValueError("Rubin's rules need at least two imputations. Pass more, or one frame alone.")
+    given = {key: value for key, value in keywords.items() if value is not None}
+    models, known, first = [], None, None
+    for number, frame in enumerate(imputations):
+        design, columns, dataset = _read(frame, terms, imputations.keywords(number) | given, known)
+        if dataset.incomplete:
+            raise ValueError(
+                f"Imputation {number} has missing cells. Pass complete frames, or one table with its gaps."
+            )
+        models.append(fit_columns(design, columns, dataset, like=first, keeps_rows=True))
+        known, first = models[0].variables, models[0].report.fitted_sample.sample
+    return pooled(models)
 
 
 def _with_full_tables(options: Mapping[str, Any], variables: Variables) -> dict[str, Any]:
@@ -126,10 +161,22 @@ def _with_full_tables(options: Mapping[str, Any], variables: Variables) -> dict[
     return options
 
 
-def fit_columns(design: Design, terms: Sequence[Term], dataset: Dataset) -> Model:
-    """`fit_terms` for a design and the dataset that it was made of. The terms count positions in the user's table."""
+def fit_columns(
+    design: Design,
+    terms: Sequence[Term],
+    dataset: Dataset,
+    *,
+    like: Sample | None = None,
+    keeps_rows: bool = False,
+) -> Model:
+    """`fit_terms` for a design and the dataset that it was made of. The terms count positions in the user's table.
+
+    It takes the bases of `like`, if that has the same levels.
+    """
     survey = dataset.survey and observations_in(design, dataset)
     sample = Sample.of(design, survey)
+    if like is not None and like.unseen == sample.unseen:
+        sample = replace(sample, bases=like.bases)
     _check_size(design, sample, terms)
     coding = sample.coding(terms, design.options.parameterization)
     by_newton = sample.complete and affordable(sample, coding)
@@ -143,7 +190,9 @@ def fit_columns(design: Design, terms: Sequence[Term], dataset: Dataset) -> Mode
         design_df=survey and survey.degrees_of_freedom,
         missing_shares=tuple(np.average(sample.codes == MISSING, axis=1, weights=sample.counts).tolist()),
         fingerprint=sample.fingerprint(),
-        fitted_sample=FittedSample(sample, tables) if survey or sample.loss == "pseudo" else None,
+        fitted_sample=FittedSample(sample, tables)
+        if keeps_rows or survey or sample.loss == "pseudo"
+        else None,
     )
     _warn(report, cause)
     factors = sample.factors(tables, design.encoding.variables, design.data.pseudo_count)

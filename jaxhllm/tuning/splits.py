@@ -1,4 +1,4 @@
-"""Split a table's observations into folds and half-samples. A split is a new count for each row."""
+"""Split a table's observations into folds, half-samples and resamples. A split is a new count for each row."""
 
 from dataclasses import dataclass, replace
 from math import ceil
@@ -17,6 +17,8 @@ from jaxhllm.data.variables import Variables
 _MOST_DEALT = 2**22
 # select="auto" scores as many folds as hold this many sampling units.
 _ENOUGH_SCORED = 1000
+# A stratum of two units would have a shape of zero, which gives one of them all the weight.
+_LEAST_SHAPE, _LEAST_NUMBER = 0.05, 1e-3
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,21 @@ def half_sample(observations: Observations, random: np.random.Generator) -> Obse
     shares = half.stratum_sizes[half.stratum] / observations.stratum_sizes[observations.stratum[groups]]
     weight = half.weight / shares
     return replace(half, weight=weight / np.average(weight, weights=half.number))
+
+
+def bootstrap_counts(observations: Observations, random: np.random.Generator) -> Float[np.ndarray, " rows"]:
+    """A Bayesian bootstrap: each stratum's sampling units get Dirichlet weights, so that no row is ever lost.
+
+    With the shape `(n - 2) / n` for `n` units, a total varies as the design says, even where `n` is small.
+    """
+    sizes, strata = observations.stratum_sizes, observations.unit_stratum
+    shapes = np.maximum(sizes - 2, _LEAST_SHAPE) / sizes
+    draws = random.gamma(observations.repeats * shapes[strata]) + np.finfo(float).tiny
+    draws *= (sizes / np.bincount(strata, draws))[strata]
+    numbers = draws if observations.cluster is None else draws[observations.cluster] * observations.number
+    # A weight that rounds to nothing beside the others would lose the levels of its rows.
+    numbers = np.maximum(numbers, _LEAST_NUMBER)
+    return np.bincount(observations.row, numbers * observations.weight, observations.rows)
 
 
 def read_validation(

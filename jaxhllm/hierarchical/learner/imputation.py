@@ -1,0 +1,249 @@
+"""Multiple imputation: each completion of a table is drawn from the fit to a resample of its own."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, Unpack
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jaxhllm._util.arrays import ragged
+from jaxhllm._util.checks import check_count
+from jaxhllm._util.floats import working_in
+from jaxhllm._util.progress import Progress
+from jaxhllm.data.columns import COUNTS
+from jaxhllm.data.counted_rows import column_that_holds, read_rows
+from jaxhllm.data.counts import amounts, are_whole, row_values
+from jaxhllm.data.declarations import Declarations, KindKeywords
+from jaxhllm.data.distinct import distinct_rows
+from jaxhllm.data.frames import as_frame, with_columns
+from jaxhllm.data.imputations import Imputations
+from jaxhllm.data.observations import Observations, renumbered
+from jaxhllm.data.survey import ColumnLike
+from jaxhllm.data.table import CountsLike, Dataset, TableLike, with_frequencies
+from jaxhllm.data.variables import MANY_LEVELS, MISSING, Variables, distinct_labels
+from jaxhllm.factors.constraints import as_factors
+from jaxhllm.hierarchical.export import to_model
+from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
+from jaxhllm.hierarchical.learner.relaxed import RelaxedFit
+from jaxhllm.hierarchical.options import Options
+from jaxhllm.hierarchical.state import FitState
+from jaxhllm.inference.engine import Engine
+from jaxhllm.inference.exact import Codes
+from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.losses.fields import FieldKernel
+from jaxhllm.losses.imputation import resample
+from jaxhllm.model.imputation import complete_columns
+
+MAX_IMPUTATIONS = 10_000
+# Where counts stand for more incomplete observations than this, several share a draw.
+_MOST_DRAWS = 2**20
+# A chain that EM has left goes on for this many steps for each missing cell.
+_STEPS_PER_GAP = 3
+# Unequal weights enter the model as this many groups.
+_WEIGHT_GROUPS = 4
+
+
+@lists_keywords
+def multiple_impute(
+    table: TableLike,
+    m: int = 20,
+    *,
+    counts: CountsLike = None,
+    weights: ColumnLike = None,
+    strata: ColumnLike = None,
+    clusters: ColumnLike = None,
+    progress: bool | None = None,
+    **options: Unpack[FitKeywords],
+) -> Imputations:
+    """Complete a table `m` times over, so that the completions differ by all that is unknown about the gaps.
+
+    Each is drawn from a fit to its own bootstrap resample, with its own terms and weights. The cells must be
+    missing at random, given the table's other columns.
+
+    Args:
+        table: The rows, in any form that `fit` takes.
+        m: How many completions to draw.
+        counts: A column's name, or one number for each row. An incomplete row is split among its completions.
+        weights: Sampling weights, as in `fit`.
+        strata: The stratum of each row.
+        clusters: The cluster of each row.
+        progress: Whether to show a progress bar.
+        **options: `seed`, and the other keywords of docs/options.md. `forced` names terms that every fit must have.
+
+    Returns:
+        A sequence of pandas DataFrames, in which observed cells and columns that are left out are as they were.
+        `fit_terms` takes it in place of a table, and pools its fits by Rubin's rules.
+
+    >>> import jaxhllm as hllm
+    >>> table = hllm.datasets.anes96()[["party", "vote"]]
+    >>> imputations = multiple_impute(table.assign(vote=table["vote"].where(table.index % 3 > 0)), m=5)
+    >>> len(imputations), imputations[0].isna().any(axis=None).item()
+    (5, False)
+    """
+    settings = Options.of(options)
+    check_count("m", m)
+    if m > MAX_IMPUTATIONS:
+        raise ValueError(f"m={m} is over the limit of {MAX_IMPUTATIONS:,}. Twenty to a hundred are usual.")
+    if settings.missing != "use":
+        raise ValueError(f"missing={settings.missing!r} leaves no gaps to impute. Leave that option out.")
+    design = {"weights": weights, "strata": strata, "clusters": clusters}
+    dataset = settings.read(table, counts, **design)
+    frame, counts = _rows_with_counts(table, counts, dataset, settings)
+    given = {key: row_values(frame, key, value) for key, value in design.items() if value is not None}
+    sampling = {
+        key: column.to_numpy() if column.name is None else column.name for key, column in given.items()
+    }
+    declared = {key: getattr(settings, key) for key in (*KindKeywords.__annotations__, "impossible")}
+    if isinstance(settings.impossible, Mapping):
+        declared["impossible"] = [settings.impossible]
+    rows, random = _Rows.of(frame, counts, dataset), np.random.default_rng(settings.seed)
+    imputations = Imputations((), sampling | ({} if counts is None else {"counts": counts}), declared)
+    if not rows.gaps.any():
+        return replace(imputations, frames=tuple(frame.copy() for _ in range(m)))
+
+    completions = []
+    with working_in(settings.dtype), Progress(m, shown=progress) as bar:
+        dataset = _with_design_columns(replace(dataset, codes=rows.codes))
+        for state in RelaxedFit.of(dataset, options, len(rows.variables)).resamples(m, random):
+            completions.append(rows.completed(_draws(state, dataset, rows.drawn, random), random))
+            bar.advance()
+    frames, sources = zip(*completions, strict=True)
+    return replace(imputations, frames=frames, sources=() if counts is None else sources)
+
+
+def _rows_with_counts(
+    table: TableLike, counts: CountsLike, dataset: Dataset, settings: Options
+) -> tuple[pd.DataFrame, Hashable]:
+    """A frame with the dataset's rows, and the name of its column of counts if it has any."""
+    frame, variables = as_frame(table), dataset.variables
+    if None in variables.places_in(frame.columns) or len(frame) != len(dataset.counts):
+        frame, counts = read_rows(table, counts, None, Declarations.of(settings))[:2]
+    elif counts is None:
+        counts = next((name for name, reason in variables.ignored.items() if reason == COUNTS), None)
+    if counts is None:
+        return frame, None
+    column = row_values(frame, "counts", column_that_holds(frame, counts) if np.ndim(counts) else counts)
+    name = "count" if column.name is None else column.name
+    while column.name is None and name in frame.columns:
+        name = f"{name}_"
+    frame = frame.copy()
+    frame[name] = column.astype(int) if column.name is None and are_whole(column.to_numpy()) else column
+    return frame, name
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """A user's rows, and the draws that complete them: one for each incomplete observation."""
+
+    frame: pd.DataFrame
+    counts: Hashable
+    variables: Variables
+    codes: Codes
+    """A label that no observation has is coded as missing, but is no gap. Only a row of no weight has one."""
+    gaps: Bool[np.ndarray, "rows variables"]
+    drawn: Int[np.ndarray, " draws"]
+    """The row of each draw."""
+    shares: Float[np.ndarray, " draws"]
+    """The share of its row's count that each draw stands for."""
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, counts: Hashable, dataset: Dataset) -> Self:
+        variables, codes, gaps = dataset.variables, dataset.codes.copy(), dataset.codes == MISSING
+        # The dataset holds other rows' codes in place of some that count for nothing.
+        for variable, (name, column) in enumerate(variables.select(frame.loc[dataset.counts == 0]).items()):
+            cells, labels = distinct_labels(column, name)
+            found = variables.codes_of(variable, labels, required=False)[cells]
+            codes[dataset.counts == 0, variable] = np.where(
+                variables.frequencies[name][found] > 0, found, MISSING
+            )
+            gaps[dataset.counts == 0, variable] = cells == MISSING
+        observations = dataset.survey or Observations.of_counts(dataset.counts)
+        numbers = np.bincount(observations.row, observations.number, len(frame)).astype(np.int64).clip(1)
+        numbers *= gaps.any(axis=1)
+        copies = np.ceil(numbers * min(1, _MOST_DRAWS / max(numbers.sum(), 1))).astype(np.int64)
+        row, place = ragged(copies)
+        each = numbers[row] // copies[row] + (place < numbers[row] % copies[row])
+        return cls(frame, counts, variables, codes, gaps, row, each / numbers[row])
+
+    def completed(
+        self, draws: Codes, random: np.random.Generator
+    ) -> tuple[pd.DataFrame, Int[np.ndarray, " rows"]]:
+        """A complete frame, and the original row of each of its rows. Equal draws of one row are merged."""
+        draws = np.where(self.gaps[self.drawn], draws[:, : len(self.variables)], self.codes[self.drawn])
+        frame, source, codes = self.frame, np.arange(len(self.frame)), self.codes.copy()
+        codes[self.drawn] = draws
+        if len(self.drawn) > self.gaps.any(axis=1).sum():
+            whole = np.flatnonzero(~self.gaps.any(axis=1))
+            listed = np.column_stack([np.append(whole, self.drawn), np.vstack([self.codes[whole], draws])])
+            merged, places = distinct_rows(listed, (len(frame), *self.variables.sizes))
+            source, codes = merged[:, 0], merged[:, 1:]
+            frame = frame.iloc[source].reset_index(drop=True)
+            old = amounts(frame[self.counts], "counts")
+            new = old * np.bincount(places, np.append(np.ones(len(whole)), self.shares))
+            frame[self.counts] = (
+                pd.Series(new.round()).astype(frame[self.counts].dtype) if are_whole(old) else new
+            )
+        columns = complete_columns(self.variables, frame, self.gaps[source], codes, random, {})
+        return with_columns(frame, frame, columns), source
+
+
+def _with_design_columns(dataset: Dataset) -> Dataset:
+    """With columns for the clusters or else the strata, and for the weights.
+
+    The gaps may depend on the design, and an analysis needs the likeness within clusters to be kept. Given their
+    cluster's column the observations are independent, so they are then resampled one by one.
+    """
+    if (survey := dataset.survey) is None:
+        return dataset
+    groups, columns = np.zeros_like(survey.stratum), {}
+    if survey.cluster is not None and survey.cluster.max() < MANY_LEVELS:
+        groups, survey = survey.cluster, replace(survey, cluster=None)
+    elif survey.stratum.max() < MANY_LEVELS:
+        groups = survey.stratum
+    columns["design", "group"] = groups
+    if pd.Series(survey.weight).groupby(groups).nunique().max() > 1:
+        cuts = np.quantile(survey.weight, np.arange(1, _WEIGHT_GROUPS) / _WEIGHT_GROUPS)
+        columns["design", "weight"] = renumbered(np.searchsorted(cuts, survey.weight))
+    columns = {name: values for name, values in columns.items() if values.any()}
+    codes, old = np.full((len(dataset.counts), len(columns)), MISSING, np.int16), dataset.variables
+    for place, values in enumerate(columns.values()):
+        codes[survey.row, place] = values
+    levels = (*old.levels, *(tuple(range(values.max() + 1)) for values in columns.values()))
+    variables = replace(old, names=(*old.names, *columns), levels=levels)
+    return with_frequencies(
+        replace(dataset, variables=variables, codes=np.hstack([dataset.codes, codes]), survey=survey)
+    )
+
+
+def _draws(
+    state: FitState, dataset: Dataset, rows: Int[np.ndarray, " draws"], random: np.random.Generator
+) -> Codes:
+    """These rows, completed under a fit. A level that was declared, but that no row has, is never drawn."""
+    (optimum,), design, variables = state.iterates, state.design, dataset.variables
+    cells: list[Any] = design.constraints.cells + [
+        {column: code}
+        for column, name in enumerate(variables.names)
+        for code in np.flatnonzero(variables.frequencies[name] == 0).tolist()
+    ]
+    codes, columns = dataset.codes[rows], design.encoding.columns
+    if state.imputer is None:
+        factors = *to_model(optimum, with_goodness=False).factors, *as_factors(cells, range(len(variables)))
+        engine = Engine(FactorGraph.of(factors, variables.sizes), "exact", int(random.integers(2**63)))
+        return engine.draws(codes).values
+    kernel, coefficients, chains = optimum.parts
+    assert isinstance(kernel, FieldKernel)
+    missing = codes[:, columns].T == MISSING
+    # What is still missing after this lies in constant columns.
+    codes = codes.clip(0)
+    if len(open_rows := np.flatnonzero(missing.any(axis=0))):
+        chain = np.empty(len(design.data.rows.counts), np.int64)
+        chain[state.imputer.source] = np.arange(len(state.imputer.source))
+        starts = np.asarray(chains.codes)[:, chain[design.data.places[rows[open_rows]]]]
+        steps = _STEPS_PER_GAP * int(missing.sum(axis=0).max())
+        impossible = as_factors(cells, columns.tolist())
+        coefficients = coefficients.astype(np.float32)
+        drawn, _ = resample(kernel, coefficients, starts, missing[:, open_rows], impossible, random, steps)
+        codes[np.ix_(open_rows, columns)] = drawn.T
+    return codes

@@ -1,0 +1,93 @@
+"""Intervals for a marginal that allow for the choice of terms."""
+
+from dataclasses import replace
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from jaxhllm._util.checks import check_confidence, check_count
+from jaxhllm._util.floats import working_in
+from jaxhllm._util.progress import Progress
+from jaxhllm.data.survey import ColumnLike
+from jaxhllm.data.table import CountsLike, TableLike
+from jaxhllm.hierarchical.export import to_model
+from jaxhllm.hierarchical.iterate import Iterate
+from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
+from jaxhllm.hierarchical.learner.relaxed import RelaxedFit
+from jaxhllm.hierarchical.options import Options
+from jaxhllm.hierarchical.training_data import level_counts
+from jaxhllm.model.evidence import Given
+from jaxhllm.model.intervals import with_intervals
+from jaxhllm.model.model import Model
+from jaxhllm.model.queries import Columns
+
+
+@lists_keywords
+def bootstrap_marginal(
+    table: TableLike,
+    columns: Columns,
+    given: Given = None,
+    *,
+    confidence: float = 0.95,
+    resamples: int = 50,
+    counts: CountsLike = None,
+    weights: ColumnLike = None,
+    strata: ColumnLike = None,
+    clusters: ColumnLike = None,
+    progress: bool | None = None,
+    **options: Unpack[FitKeywords],
+) -> pd.DataFrame:
+    """The joint distribution of some columns with intervals, where the terms are not known beforehand.
+
+    The estimate is that of a fit whose penalty is nearly lifted from the terms that matter, since an interval
+    around a shrunken estimate would miss. Its error is the scatter of such fits over bootstrap resamples.
+
+    Args:
+        table: The rows, in any form that `fit` takes.
+        columns: A name or a list of names.
+        given: What to condition on, as in `Model.marginal`.
+        confidence: The coverage of the intervals.
+        resamples: How many resamples to fit.
+        counts: As in `fit`, and so are `weights`, `strata`, `clusters` and `progress`.
+        **options: The keywords of docs/options.md.
+
+    Returns:
+        The `probability`, `standard_error`, `lower` and `upper` of each cell.
+
+    >>> import jaxhllm as hllm
+    >>> votes = bootstrap_marginal(hllm.datasets.anes96()[["party", "vote"]], "vote", {"party": "Republican"})
+    >>> votes.columns.tolist()
+    ['probability', 'standard_error', 'lower', 'upper']
+    """
+    settings = Options.of(options)
+    check_confidence(confidence)
+    check_count("resamples", resamples, least=2)
+    dataset = settings.read(table, counts, weights=weights, strata=strata, clusters=clusters)
+    # A model without terms refuses a wrong name or level before any work is done.
+    Model(dataset.variables, ()).marginal(columns, given)
+    found = []
+    with working_in(settings.dtype), Progress(resamples, shown=progress) as bar:
+        whole = RelaxedFit.of(dataset, options)
+        for state in whole.resamples(resamples, np.random.default_rng(settings.seed)):
+            found.append(_model(state.iterates[0]).marginal(columns, given, seed=len(found) + 1).to_numpy())
+            bar.advance()
+        marginal = _model(whole.state.iterates[0]).marginal(columns, given)
+    df = 1 / (1 / (resamples - 1) + 1 / whole.observations.degrees_of_freedom)
+    return with_intervals(marginal, np.std(found, axis=0, ddof=1), df, confidence)
+
+
+def _model(optimum: Iterate) -> Model:
+    """With the frequencies of the rows that it was fitted to, at which the queries of a wide model hold its margins."""
+    model, rows, encoding = (
+        to_model(optimum, with_goodness=False),
+        optimum.problem.rows,
+        optimum.design.encoding,
+    )
+    totals = level_counts(np.asarray(rows.codes), np.asarray(rows.counts), max(model.variables.sizes))
+    frequencies = {
+        model.variables.names[column]: total[: model.variables.sizes[column]] / total.sum()
+        for column, total in zip(encoding.columns.tolist(), totals, strict=False)
+    }
+    variables = replace(model.variables, frequencies={**model.variables.frequencies, **frequencies})
+    return Model(variables, model.factors, model.report)
