@@ -1,4 +1,4 @@
-"""Gibbs sampling of missing cells, for the pseudo-likelihood of incomplete rows."""
+"""Draw missing cells from a solver's weights: by Gibbs sampling, or among completions that are listed."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,35 @@ from jaxhllm.factors.tensors import ImpossibleCells
 from jaxhllm.losses.chunks import chunk_rows
 from jaxhllm.losses.conditionals import conditional_logits, possible_levels
 from jaxhllm.losses.fields import FieldKernel
+from jaxhllm.losses.rows import Completions
+from jaxhllm.losses.states import StateKernel
 
 # In place of minus infinity, so that a row that starts in an impossible cell can leave it.
 _RULED_OUT = -1e4
+
+
+def draw_states(
+    kernel: StateKernel,
+    coefficients: Float[np.ndarray, " coefficients"],
+    completions: Completions,
+    rows: Int[np.ndarray, " draws"],
+    random: np.random.Generator,
+) -> Int[np.ndarray, " draws"]:
+    """One of its completions for each of these rows. The completions are in the order of their rows."""
+    energies = np.asarray(_energies(kernel, coefficients), float)[completions.state]
+    first = np.flatnonzero(np.diff(completions.row, prepend=-1))
+    lengths = np.diff(first, append=len(energies))
+    masses = np.exp(energies - np.maximum.reduceat(energies, first).repeat(lengths))
+    # Each row's shares add up to one, so those of the row in place `i` take up the stretch from `i` to `i + 1`.
+    totals = np.cumsum(masses / np.add.reduceat(masses, first).repeat(lengths))
+    place = np.searchsorted(completions.row[first], rows).clip(max=len(first) - 1)
+    chosen = np.searchsorted(totals, place + random.random(len(rows)))
+    return np.asarray(completions.state)[chosen.clip(first[place], (first + lengths - 1)[place])]
+
+
+@jit
+def _energies(kernel: StateKernel, coefficients: Float[Array, " coefficients"]) -> Float[Array, " states"]:
+    return kernel.energies(coefficients)
 
 
 def resample(

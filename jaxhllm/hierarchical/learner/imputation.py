@@ -1,8 +1,8 @@
 """Multiple imputation: each completion of a table is drawn from the fit to a resample of its own."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -24,16 +24,16 @@ from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike, with_frequencies
 from jaxhllm.data.variables import MANY_LEVELS, MISSING, Variables, distinct_labels
 from jaxhllm.factors.constraints import as_factors
-from jaxhllm.hierarchical.export import to_model
+from jaxhllm.factors.tensors import ImpossibleCells
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
 from jaxhllm.hierarchical.learner.relaxed import RelaxedFit
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.state import FitState
-from jaxhllm.inference.engine import Engine
 from jaxhllm.inference.exact import Codes
-from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.losses.exact import list_completions
 from jaxhllm.losses.fields import FieldKernel
-from jaxhllm.losses.imputation import resample
+from jaxhllm.losses.imputation import draw_states, resample
+from jaxhllm.losses.states import StateKernel
 from jaxhllm.model.imputation import complete_columns
 
 MAX_IMPUTATIONS = 10_000
@@ -106,8 +106,10 @@ def multiple_impute(
     completions = []
     with working_in(settings.dtype), Progress(m, shown=progress) as bar:
         dataset = _with_design_columns(replace(dataset, codes=rows.codes))
-        for state in RelaxedFit.of(dataset, options, len(rows.variables)).resamples(m, random):
-            completions.append(rows.completed(_draws(state, dataset, rows.drawn, random), random))
+        for draws in _draws(
+            RelaxedFit.of(dataset, options, len(rows.variables)), m, dataset, rows.drawn, random
+        ):
+            completions.append(rows.completed(draws, random))
             bar.advance()
     frames, sources = zip(*completions, strict=True)
     return replace(imputations, frames=frames, sources=() if counts is None else sources)
@@ -218,32 +220,53 @@ def _with_design_columns(dataset: Dataset) -> Dataset:
 
 
 def _draws(
-    state: FitState, dataset: Dataset, rows: Int[np.ndarray, " draws"], random: np.random.Generator
-) -> Codes:
-    """These rows, completed under a fit. A level that was declared, but that no row has, is never drawn."""
-    (optimum,), design, variables = state.iterates, state.design, dataset.variables
-    cells: list[Any] = design.constraints.cells + [
+    fit: RelaxedFit,
+    count: int,
+    dataset: Dataset,
+    rows: Int[np.ndarray, " draws"],
+    random: np.random.Generator,
+) -> Iterator[Codes]:
+    """These rows, completed under the fit to each of so many resamples."""
+    design, variables = fit.state.design, dataset.variables
+    # A level that was declared, but that no row has, is never drawn.
+    unseen = [
         {column: code}
         for column, name in enumerate(variables.names)
         for code in np.flatnonzero(variables.frequencies[name] == 0).tolist()
     ]
-    codes, columns = dataset.codes[rows], design.encoding.columns
-    if state.imputer is None:
-        factors = *to_model(optimum, with_goodness=False).factors, *as_factors(cells, range(len(variables)))
-        engine = Engine(FactorGraph.of(factors, variables.sizes), "exact", int(random.integers(2**63)))
-        return engine.draws(codes).values
-    kernel, coefficients, chains = optimum.parts
+    columns, sizes = design.encoding.columns, design.encoding.basis.sizes
+    impossible = as_factors(design.constraints.cells + unseen, columns.tolist())
+    # The other gaps lie in constant columns.
+    varying = np.flatnonzero((dataset.codes[rows][:, columns] == MISSING).any(axis=1))
+    places, distinct = design.data.places[rows[varying]], np.asarray(design.data.rows.codes)
+    listed = None if design.imputes else list_completions(distinct, sizes, impossible)
+    for state in fit.resamples(count, random):
+        codes, (kernel, coefficients, _) = dataset.codes[rows].clip(0), state.iterates[0].parts
+        if listed is None:
+            drawn = _continued_chains(state, places, impossible, random)
+            codes[np.ix_(varying, columns)] = drawn.T
+        elif len(varying):
+            assert isinstance(kernel, StateKernel)
+            drawn = np.unravel_index(draw_states(kernel, coefficients, listed, places, random), sizes)
+            codes[np.ix_(varying, columns)] = np.transpose(drawn)
+        yield codes
+
+
+def _continued_chains(
+    state: FitState,
+    rows: Int[np.ndarray, " draws"],
+    impossible: Sequence[ImpossibleCells],
+    random: np.random.Generator,
+) -> Int[np.ndarray, "variables draws"]:
+    """Completions of these distinct rows, by Gibbs chains that start where those of EM ended."""
+    (kernel, coefficients, chains), distinct = (
+        state.iterates[0].parts,
+        np.asarray(state.design.data.rows.codes),
+    )
     assert isinstance(kernel, FieldKernel)
-    missing = codes[:, columns].T == MISSING
-    # What is still missing after this lies in constant columns.
-    codes = codes.clip(0)
-    if len(open_rows := np.flatnonzero(missing.any(axis=0))):
-        chain = np.empty(len(design.data.rows.counts), np.int64)
-        chain[state.imputer.source] = np.arange(len(state.imputer.source))
-        starts = np.asarray(chains.codes)[:, chain[design.data.places[rows[open_rows]]]]
-        steps = _STEPS_PER_GAP * int(missing.sum(axis=0).max())
-        impossible = as_factors(cells, columns.tolist())
-        coefficients = coefficients.astype(np.float32)
-        drawn, _ = resample(kernel, coefficients, starts, missing[:, open_rows], impossible, random, steps)
-        codes[np.ix_(open_rows, columns)] = drawn.T
-    return codes
+    assert state.imputer is not None
+    chain = np.empty(distinct.shape[1], np.int64)
+    chain[state.imputer.source] = np.arange(len(state.imputer.source))
+    starts, missing = np.asarray(chains.codes)[:, chain[rows]], distinct[:, rows] == MISSING
+    steps = _STEPS_PER_GAP * int(missing.sum(axis=0).max())
+    return resample(kernel, coefficients.astype(np.float32), starts, missing, impossible, random, steps)[0]

@@ -73,7 +73,7 @@ class RelaxedFit:
             raise ValueError("This needs a likelihood and a sparse penalty. Leave out loss= and penalty=.")
         observations = observations_in(design, dataset)
         relaxed = _affordable(design, observations.effective_size, columns or len(dataset.variables))
-        if len(relaxed) == sum(sum_of_products([1] * len(design.encoding.columns), design.max_order)[2:]):
+        if _are_all(design, relaxed):
             # No term is left for a lam to decide on.
             state, lam = initial_state(design), noise_level(design, observations.effective_size, 2)
         else:
@@ -91,12 +91,19 @@ class RelaxedFit:
 
     def resamples(self, count: int, random: np.random.Generator) -> Iterator[FitState]:
         """The fit to each of so many resamples. They share one compiled solve."""
-        whole = self.state
+        whole, relaxed = self.state, self.state.design.constraints.forced
         for _ in range(count):
             state = forget_path(whole.with_counts([bootstrap_counts(self.observations, random)]))
-            state = optimize(state, [self.lam], slack=ROUGH)
+            if _are_all(whole.design, relaxed):
+                state = optimize_terms(state, relaxed, [self.lam], slack=ROUGH)
+            else:
+                state = optimize(state, [self.lam], slack=ROUGH)
             whole = replace(whole, capacity=state.capacity, imputer=state.imputer)
             yield state
+
+
+def _are_all(design: Design, terms: Set[Term]) -> bool:
+    return len(terms) == sum(sum_of_products([1] * len(design.encoding.columns), design.max_order)[2:])
 
 
 def _affordable(design: Design, observations: float, columns: int) -> set[Term]:
