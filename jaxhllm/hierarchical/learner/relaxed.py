@@ -85,7 +85,7 @@ class RelaxedFit:
         if tunes_factor:
             # A resample has twice the variance in its gradients, which would let in thousands of higher terms.
             design = design.with_order_factor(sqrt(2) * design.penalty.order_factor)
-        state = _with_more_rounds(state.with_design(_RelaxedDesign.around(design, relaxed)))
+        state = state.with_design(_RelaxedDesign.around(design, relaxed))
         state = optimize_terms(forget_path(state), state.active | relaxed, [lam], slack=ROUGH)
         return cls(state, lam, observations)
 
@@ -93,6 +93,7 @@ class RelaxedFit:
         """The fit to each of so many resamples. They share one compiled solve."""
         whole, relaxed = self.state, self.state.design.constraints.forced
         for _ in range(count):
+            # As the start of a new path it gets more rounds of EM. One that stopped short would vary too little.
             state = forget_path(whole.with_counts([bootstrap_counts(self.observations, random)]))
             if _are_all(whole.design, relaxed):
                 state = optimize_terms(state, relaxed, [self.lam], slack=ROUGH)
@@ -126,9 +127,3 @@ def _strong(optimum: Iterate) -> set[Term]:
     return closure(
         layout.terms[place] for place in np.flatnonzero(layout.block_norms(optimum.params) > shrinkage)
     )
-
-
-def _with_more_rounds(state: FitState) -> FitState:
-    """A rough fit runs half the rounds of EM, and a resample that stops short of its optimum varies too little."""
-    imputer = state.imputer
-    return state if imputer is None else replace(state, imputer=replace(imputer, rounds=2 * imputer.rounds))
