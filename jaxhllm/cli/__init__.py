@@ -68,7 +68,7 @@ def _report(kind: str, message: object) -> None:
 def _check_outputs(options: argparse.Namespace) -> None:
     """Refuse an output that cannot be written, or would destroy another file of this run, before any work."""
     taken = [Path(file) for name in ("data", "model") if (file := getattr(options, name, None))]
-    for option in ("save", "plot", "output"):
+    for option in ("save", "plot", "report", "output"):
         file = getattr(options, option, None)
         if file is None or (option, file) == ("output", "-"):
             continue

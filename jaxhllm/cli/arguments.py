@@ -27,7 +27,7 @@ def new_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
-        if name not in ("fit", "compare"):
+        if name not in ("fit", "compare", "impute"):
             added.add_argument("model", type=os.path.expanduser, help="a file from 'jaxhllm fit --save'")
         return added
 
@@ -37,13 +37,22 @@ def new_parser() -> argparse.ArgumentParser:
     fit.add_argument("--learner", choices=_LEARNERS, metavar="NAME", help=f"{learners} (default: the first)")
     fit.add_argument("--lam", type=float, help="the penalty's strength (default: by held-out score)")
     fit.add_argument("--goal", choices=["prediction", "structure"], help="structure keeps few false terms")
+    fit.add_argument("--alpha", type=float, help="the error rate that --goal structure allows")
+    fit.add_argument("--correction", choices=["bonferroni", "fdr"], help="which error rate that is")
     fit.add_argument("--loss", choices=["auto", "exact", "pseudo"], help="which likelihood to maximise")
     fit.add_argument("--max-order", type=int, metavar="N", help="the most columns in one term")
     fit.add_argument("--degree", type=int, metavar="N", help="of the polynomials in each ordered column")
-    survey = fit.add_argument_group("for a survey")
-    survey.add_argument("--weights", metavar="COLUMN", help="the column of sampling weights")
-    survey.add_argument("--strata", metavar="COLUMN", help="the column that names each row's stratum")
-    survey.add_argument("--clusters", metavar="COLUMN", help="the column that names each row's cluster")
+
+    impute = command("impute", "complete a table's gaps several times over, as CSV")
+    _add_table(impute)
+    impute.add_argument("-m", type=int, default=20, help="how many completions to draw (default: 20)")
+    _add_file(impute, "--output", "write to this file instead")
+
+    for sampled in (fit, impute):
+        survey = sampled.add_argument_group("for a survey")
+        survey.add_argument("--weights", metavar="COLUMN", help="the column of sampling weights")
+        survey.add_argument("--strata", metavar="COLUMN", help="the column that names each row's stratum")
+        survey.add_argument("--clusters", metavar="COLUMN", help="the column that names each row's cluster")
 
     compare = command("compare", "fit several learners to a table, and score them on held-out rows")
     _add_table(compare)
@@ -58,7 +67,8 @@ def new_parser() -> argparse.ArgumentParser:
         learning.add_argument(
             "--missing", choices=["use", "level", "drop", "refuse"], help="for incomplete rows"
         )
-        learning.add_argument("--seed", type=int, default=0, help="for the held-out split (default: 0)")
+    for learning in (fit, compare, impute):
+        learning.add_argument("--seed", type=int, default=0, help="for splits and draws (default: 0)")
         learning.add_argument(
             "--cross-table", metavar="NAME", help="the cells are counts, and NAME's levels head the columns"
         )
@@ -70,6 +80,10 @@ def new_parser() -> argparse.ArgumentParser:
         _add_list(kinds, "--bin", "COLUMN[=BINS]", "cut numbers into levels: age, age=3 or age=35,55")
     _add_file(fit, "--save", "save the model")
     _add_file(fit, "--plot", "draw the terms, as .png, .svg or .pdf")
+    _add_file(fit, "--report", "write the findings and pictures as one HTML page (default goal: structure)")
+    fit.add_argument(
+        "--by", metavar="COLUMN", help="in the report, compare the groups that this column names"
+    )
 
     score = command("score", "print the mean log-probability of a table's rows")
     _add_table(score)

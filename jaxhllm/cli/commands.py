@@ -36,11 +36,24 @@ def fit(options: Namespace) -> None:
     if options.plot:
         if Path(options.plot).suffix.lower() not in _PICTURE_FORMATS:
             raise ValueError(f"--plot {options.plot} needs a name that ends in {listed(_PICTURE_FORMATS)}.")
+    if options.plot or options.report:
         pyplot().switch_backend("agg")
+    if options.by and not options.report:
+        raise ValueError("--by adds a comparison to the report. Name its file with --report.")
     name = options.learner or "hierarchical"
     learner = hllm.fit if name == "hierarchical" else getattr(hllm.graphs, name)
     chosen = _given_options(
-        options, "lam", "goal", "loss", "max_order", "degree", "missing", "seed", *_DESIGN
+        options,
+        "lam",
+        "goal",
+        "alpha",
+        "correction",
+        "loss",
+        "max_order",
+        "degree",
+        "missing",
+        "seed",
+        *_DESIGN,
     )
     if learner is not hllm.fit:
         taken = inspect.signature(learner).parameters
@@ -49,16 +62,38 @@ def fit(options: Namespace) -> None:
                 f"--{others[0].replace('_', '-')} does not apply to --learner {name}. Leave it out."
             )
         chosen = {option: value for option, value in chosen.items() if option in taken}
+    elif options.report and options.lam is None:
+        # A model that is tuned to predict has false higher terms, which would stand in for the true ones below them.
+        chosen.setdefault("goal", "structure")
     table, counts = _training_rows(options)
-    chosen |= {option: find_column(chosen[option], table.columns) for option in _DESIGN if option in chosen}
-    model = learner(table, counts=counts, **chosen, **_kinds(options, table))
+    design = _design(options, table)
+    if options.by:
+        find_column(options.by, table.index.names if isinstance(table, pd.Series) else table.columns)
+    model = learner(table, counts=counts, **chosen | design, **_kinds(options, table))
     # Files come first, so that a reader who closes the pipe does not lose them.
     if options.save:
         model.save(options.save)
     if options.plot:
         plots.graph(model)
         pyplot().savefig(options.plot, dpi=150)
+    if options.report:
+        title = f"Which columns of {Path(options.data).name} interact"
+        plots.report(model, table, options.report, by=options.by, title=title, counts=counts, **design)
     print(as_text(model.variables, model.strengths, model.report, most=None))
+
+
+def impute(options: Namespace) -> None:
+    """Write several completions of a table one below the other, each row with the number of its completion."""
+    table, counts = _training_rows(options, keeps_ignored=True)
+    keywords = _design(options, table) | _kinds(options, table)
+    imputations = hllm.multiple_impute(table, options.m, counts=counts, seed=options.seed, **keywords)
+    numbered = (
+        _beside(frame, pd.Series(number, frame.index, name="imputation"))
+        for number, frame in enumerate(imputations, 1)
+    )
+    stacked = pd.concat(numbered)
+    # A first column that the reader took for the rows' names is data too.
+    _write(stacked.reset_index(drop=not any(stacked.index.names)), options.output)
 
 
 def compare(options: Namespace) -> None:
@@ -121,7 +156,14 @@ def _given_options(options: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
 
-def _training_rows(options: Namespace) -> tuple[pd.DataFrame | pd.Series, Any]:
+def _design(options: Namespace, table: pd.DataFrame | pd.Series) -> dict[str, Hashable]:
+    """The columns of a survey's design, as the table spells them."""
+    return {key: find_column(name, table.columns) for key, name in _given_options(options, *_DESIGN).items()}
+
+
+def _training_rows(
+    options: Namespace, *, keeps_ignored: bool = False
+) -> tuple[pd.DataFrame | pd.Series, Any]:
     """The table to learn from, and its `counts`."""
     if options.cross_table is not None:
         if _given_options(options, "counts", "bin", *_DESIGN):
@@ -130,7 +172,8 @@ def _training_rows(options: Namespace) -> tuple[pd.DataFrame | pd.Series, Any]:
             )
         table = _read(options, drop=options.ignore or (), row_names=True, cross_table=True)
         return cross_table(table, options.cross_table), None
-    table = _read(options, drop=options.ignore or ())
+    dropped = () if keeps_ignored else options.ignore or ()
+    table = _read(options, drop=dropped)
     declared = [_assignment(text, table.columns)[0] for text in options.ordinal or ()]
     counts = _counts(options, table, [*declared, *(options.nominal or ()), *(options.numeric or ())])
     bins = dict(_bins(request, table.columns) for request in options.bin or ())
@@ -140,7 +183,7 @@ def _training_rows(options: Namespace) -> tuple[pd.DataFrame | pd.Series, Any]:
             table, bins=bins, counts=split_counts(table, counts)[1] * _weights(options, table)
         )
     # Their cells went unread, but the model lists them as left out.
-    table = table.assign(**dict.fromkeys(options.ignore or (), np.nan))
+    table = table.assign(**dict.fromkeys(dropped, np.nan))
     return table, np.ones(len(table)) if options.counts == "" else options.counts and counts
 
 
@@ -170,7 +213,7 @@ def _counts(options: Namespace, table: pd.DataFrame, variables: Sequence[Hashabl
     """The column of counts, or None. Taking a contingency table's cells for observations would be wrong."""
     if options.counts is not None:
         return find_column(options.counts, table.columns) if options.counts else None
-    design = [find_column(name, table.columns) for name in _given_options(options, *_DESIGN).values()]
+    design = _design(options, table).values()
     known = Lookup(variables)
     cells = table.drop(
         columns=[*design, *(name for name in table if is_count_name(name) and known.find(name) is not None)]

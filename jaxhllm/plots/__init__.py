@@ -6,6 +6,21 @@ They need matplotlib, which is imported only when one is called.
 from jaxhllm.plots.charts import frequencies, path, selection
 from jaxhllm.plots.dendrogram import tree
 from jaxhllm.plots.heatmap import term
-from jaxhllm.plots.network import graph
+from jaxhllm.plots.intervals import forest
+from jaxhllm.plots.network import graph, groups, layout
+from jaxhllm.plots.page import report
+from jaxhllm.plots.tiles import mosaic
 
-__all__ = ["frequencies", "graph", "path", "selection", "term", "tree"]
+__all__ = [
+    "forest",
+    "frequencies",
+    "graph",
+    "groups",
+    "layout",
+    "mosaic",
+    "path",
+    "report",
+    "selection",
+    "term",
+    "tree",
+]

@@ -23,9 +23,12 @@ GREY = "#6b7280"
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-_ORDER_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_ORDER_COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#d55e00")
+SIGN_COLOURS = {1: "#0072b2", -1: "#d55e00", 0: GREY}
 _LONGEST_LABEL = 60
 _LONGEST_TERM = 64
+# In points.
+_BETWEEN_PANELS = 30
 
 
 def pyplot() -> ModuleType:
@@ -40,6 +43,19 @@ def new_axes(width: float, height: float) -> Axes:
     """Axes on a figure of this size in points."""
     inches = (width / POINTS_PER_INCH, height / POINTS_PER_INCH)
     return pyplot().subplots(figsize=inches, layout="constrained")[1]
+
+
+def new_panels(count: int, width: float, height: float) -> list[Axes]:
+    """So many Axes of this size in points, each with room for a title. They do not move once they are drawn on."""
+    across = 2 if count == 4 else min(count, 3)
+    down, (full_width, full_height) = -(-count // across), (width + _BETWEEN_PANELS, height + _BETWEEN_PANELS)
+    size = np.array([across * full_width, down * full_height] * 2)
+    figure = pyplot().figure(figsize=size[:2] / POINTS_PER_INCH)
+    corners = (
+        (_BETWEEN_PANELS / 2 + panel % across * full_width, (down - 1 - panel // across) * full_height + 3)
+        for panel in range(count)
+    )
+    return [figure.add_axes(tuple((*corner, width, height) / size)) for corner in corners]
 
 
 def size_of(ax: Axes) -> Float[np.ndarray, " 2"]:
@@ -61,6 +77,18 @@ def order_legend(ax: Axes, orders: Iterable[int], **style: Any) -> None:
         ax.legend(
             handles=keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=FONT_SIZE
         )
+
+
+def log_axis(ax: Axes, span: float) -> None:
+    """Make the horizontal axis logarithmic, with plain numbers that suit this ratio of its ends."""
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+    ax.set_xscale("log")
+    ax.xaxis.set_major_locator(
+        MaxNLocator(6) if span < 5 else LogLocator(subs=(1, 2, 5) if span < 500 else (1,))
+    )
+    ax.xaxis.set_major_formatter("{x:.4g}")
+    ax.xaxis.set_minor_formatter(NullFormatter())
 
 
 def label(value: Hashable) -> str:

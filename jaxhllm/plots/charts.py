@@ -15,6 +15,7 @@ from jaxhllm.data.variables import listed
 from jaxhllm.model.model import Model
 from jaxhllm.plots import canvas
 from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, GREY, LINE_HEIGHT, order_colour
+from jaxhllm.plots.placement import spaced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,7 +73,10 @@ def path(path: Sequence[Model], *, labels: int = 12, ax: Axes | None = None) -> 
     _lam_axis(ax, lams)
 
     named.sort(key=lambda term: curves[term][-1])
-    heights = _spaced(np.array([curves[term][-1] / top for term in named]), _ROW / canvas.size_of(ax)[1])
+    heights = spaced(
+        np.array([curves[term][-1] / top for term in named]),
+        np.full(len(named), _ROW / canvas.size_of(ax)[1]),
+    )
     for term, height in zip(named, heights, strict=True):
         ax.annotate(
             canvas.term_text(term),
@@ -117,7 +121,7 @@ def selection(model: Model, *, ax: Axes | None = None) -> Axes:
     )
     # A refit has a lam of zero, which was not among those tried.
     chosen = model.lam or lams[np.where(finite, scores, np.inf).argmin()]
-    ax.axvline(chosen, color=order_colour(3), linestyle="--", lw=1, label=f"chosen: lam = {chosen:.3g}")
+    ax.axvline(chosen, color=GREY, linestyle="--", lw=1, label=f"chosen: lam = {chosen:.3g}")
     ax.set_ylabel(f"{_SCORES.get(tried.method, tried.method)} (nats per observation)")
     ax.ticklabel_format(axis="y", useOffset=False)
     _lam_axis(ax, np.append(lams, chosen))
@@ -170,24 +174,15 @@ def frequencies(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 
 def _lam_axis(ax: Axes, lams: Float[np.ndarray, " lams"]) -> None:
     """A logarithmic axis on which lam falls, so that models grow from left to right."""
-    from matplotlib.ticker import LogLocator, NullFormatter
+    from matplotlib.ticker import NullFormatter
 
     positive = lams[lams > 0] if (lams > 0).any() else np.ones(1)
     low, high = positive.min(), positive.max()
     if lams.min() > 0:
-        ax.set_xscale("log")
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 500 else (1,)))
+        canvas.log_axis(ax, high / low)
     else:
         ax.set_xscale("symlog", linthresh=low, linscale=0.3)
-    ax.xaxis.set_major_formatter("{x:.3g}")
-    ax.xaxis.set_minor_formatter(NullFormatter())
+        ax.xaxis.set_major_formatter("{x:.3g}")
+        ax.xaxis.set_minor_formatter(NullFormatter())
     ax.set(xlim=(high * 1.08, low / 1.08 if lams.min() > 0 else -0.1 * low), xlabel="lam")
     ax.spines[["top", "right"]].set_visible(False)
-
-
-def _spaced(heights: Float[np.ndarray, " labels"], gap: float) -> Float[np.ndarray, " labels"]:
-    """The nearest heights within (0, 1) that keep their rising order and are `gap` apart."""
-    from scipy.optimize import isotonic_regression
-
-    steps = gap * np.arange(len(heights))
-    return np.clip(isotonic_regression(heights - steps).x, gap / 2, 1 - gap * len(heights)) + steps

@@ -23,8 +23,12 @@ def arrange(ties: Ties) -> Points:
     if len(ties) < 2:
         return np.zeros((len(ties), 2))
     ties = ties / (ties.max() or 1)
-    points = _on_a_ring(ties) if len(ties) <= RING_NODES else _on_a_disc(ties)
-    low, high = points.min(axis=0), points.max(axis=0)
+    return within_square(_on_a_ring(ties) if len(ties) <= RING_NODES else _on_a_disc(ties))
+
+
+def within_square(points: Points) -> Points:
+    """The points, stretched to fill [-1, 1]²."""
+    low, high = points.min(axis=0, initial=np.inf), points.max(axis=0, initial=-np.inf)
     return (2 * points - low - high) / np.maximum(high - low, 1e-6)
 
 
@@ -51,6 +55,16 @@ def separate(targets: Points, boxes: Points, size: Float[np.ndarray, " 2"]) -> P
         column, row = divmod(distances.argmin(), _GRID_CELLS)
         placed[index] = xs[column], ys[row]
     return placed
+
+
+def spaced(
+    targets: Float[np.ndarray, " labels"], extents: Float[np.ndarray, " labels"]
+) -> Float[np.ndarray, " labels"]:
+    """The nearest places within (0, 1) at which labels of these extents keep their order and do not overlap."""
+    from scipy.optimize import isotonic_regression
+
+    packed = np.cumsum(extents) - extents / 2
+    return np.clip(isotonic_regression(targets - packed).x, 0, max(1 - extents.sum(), 0)) + packed
 
 
 def route(start: int, end: int, points: Points, boxes: Points) -> Float[np.ndarray, "steps 2"]:
