@@ -33,9 +33,8 @@ _DESIGN = ("weights", "strata", "clusters")
 
 def fit(options: Namespace) -> None:
     """Learn a model, save and draw it if asked, and print its terms."""
-    if options.plot:
-        if Path(options.plot).suffix.lower() not in _PICTURE_FORMATS:
-            raise ValueError(f"--plot {options.plot} needs a name that ends in {listed(_PICTURE_FORMATS)}.")
+    if options.plot and Path(options.plot).suffix.lower() not in _PICTURE_FORMATS:
+        raise ValueError(f"--plot {options.plot} needs a name that ends in {listed(_PICTURE_FORMATS)}.")
     if options.plot or options.report:
         pyplot().switch_backend("agg")
     if options.by and not options.report:

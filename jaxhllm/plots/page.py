@@ -134,7 +134,7 @@ def _differences(comparison: Comparison) -> Iterator[str]:
     if len(comparison.groups) <= MAX_GROUPS:
         yield _figure(
             groups(comparison)[0],
-            "Each group's own network. A smaller group shows fewer lines, so only the tests above can say what differs.",
+            "Each group's own network. A smaller group shows fewer lines, so only the tests say what differs.",
         )
 
 
@@ -175,7 +175,8 @@ def _columns(found: Summary) -> Iterator[str]:
         (str(name), row["kind"], f"{row['missing']:,.0f}", levels(name))
         for name, row in found.columns.iterrows()
     ]
-    yield f"<div>{pd.DataFrame(rows, columns=['column', 'kind', 'missing', 'levels']).to_html(index=False, border=0)}</div>"
+    table = pd.DataFrame(rows, columns=["column", "kind", "missing", "levels"])
+    yield f"<div>{table.to_html(index=False, border=0)}</div>"
 
 
 def _figure(ax: Axes, caption: str) -> str:

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 MAX_COLUMNS = 4
 # A numeric column is cut into this many parts. Any other keeps this many levels, by the number of columns.
 _PARTS, _MOST_LEVELS = 4, {1: 12, 2: 12, 3: 7, 4: 4}
-# The share of the picture that the gaps between a column's levels take, from the first column to the fourth.
-_GAPS = (0.07, 0.05, 0.025, 0.02)
+# As shares of the picture: between the levels of the first two columns, and of the others.
+_OUTER_GAP, _INNER_GAP = 0.025, 0.006
 _CUTS = (-4, -2, 2, 4)
 _SHADES = (SIGN_COLOURS[-1], "#f3c29c", "#e5e7eb", "#a3cce6", SIGN_COLOURS[1])
 _SHADE_NAMES = ("below -4", "-4 to -2", "-2 to 2", "2 to 4", "above 4")
@@ -200,26 +200,19 @@ def _name(levels: Sequence[Hashable], kind: str) -> Hashable:
 def _tiles(observed: np.ndarray) -> list[Float[np.ndarray, "*levels 2 2"]]:
     """After each column's split, the two opposite corners of every part."""
     box, boxes = np.array([[0.0, 0.0], [1.0, 1.0]]), []
-    # Gaps are added afterwards, so that all areas stay in proportion to the counts.
-    shifts, gaps = np.zeros((2, 2)), np.zeros(2)
-    steps = [gap / max(size - 1, 1) for gap, size in zip(_GAPS, observed.shape, strict=False)]
-    inner = [
-        _GAPS[depth + 2] / 2 * (depth + 2 < observed.ndim) if depth < 2 else 0.0
-        for depth in range(observed.ndim)
-    ]
+    # The gaps shift the tiles, and take nothing from them, so that all areas stay in proportion to the counts.
+    shifts, sizes = np.zeros((2, 2)), [*observed.shape, 1, 1, 1]
     for depth, size in enumerate(observed.shape):
         totals = observed.sum(axis=tuple(range(depth + 1, observed.ndim))) + 1e-12
-        ends = np.cumsum(totals, axis=-1) / totals.sum(axis=-1, keepdims=True)
-        edges = np.stack([ends - totals / totals.sum(axis=-1, keepdims=True), ends], axis=-1)
+        shares = totals / totals.sum(axis=-1, keepdims=True)
+        edges = np.stack([shares.cumsum(axis=-1) - shares, shares.cumsum(axis=-1)], axis=-1)
         box, shifts = (np.repeat(part[..., None, :, :], size, axis=-3) for part in (box, shifts))
-        axis, step = depth % 2, steps[depth] / (2 if depth > 1 else 1)
+        axis, inner = depth % 2, _INNER_GAP * (sizes[depth + 2] - 1)
+        step = inner + (_OUTER_GAP if depth < 2 else _INNER_GAP)
         box[..., axis] = box[..., :1, axis] + edges * (box[..., 1:, axis] - box[..., :1, axis])
-        shifts[..., axis] = (
-            shifts[..., :1, axis] + np.arange(size)[:, None] * (step + inner[depth]) + [0, inner[depth]]
-        )
-        gaps[axis] = max(gaps[axis], shifts[..., axis].max())
+        shifts[..., axis] = shifts[..., :1, axis] + np.arange(size)[:, None] * step + [0, inner]
         boxes.append(box + shifts)
-    return [part / (1 + gaps) for part in boxes]
+    return [part / boxes[-1].reshape(-1, 2).max(axis=0) for part in boxes]
 
 
 def _label_side(ax: Axes, depth: int, name: Hashable, levels: list[str], boxes: np.ndarray) -> None:

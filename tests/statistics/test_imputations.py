@@ -12,8 +12,8 @@ from jaxhllm.data.observations import Observations
 from jaxhllm.model import intervals
 from jaxhllm.tuning.splits import bootstrap_counts
 
-COLUMNS = ["party", "vote", "age"]
-TERMS = [("party", "vote"), ("vote", "age")]
+COLUMNS = ["ideology", "vote", "age"]
+TERMS = [("ideology", "vote"), ("vote", "age")]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_rubins_rules_by_hand(imputations, tmp_path):
 
 
 def test_a_pooled_test_of_one_parameter_is_its_t_test(imputations):
-    pair, orders = ("party", "vote"), {"party": ["Democrat", "Independent", "Republican"]}
+    pair, orders = ("ideology", "vote"), {"ideology": ["liberal", "moderate", "conservative"]}
     chosen = imputations[:5][list(pair)]
     none, linear, full = (
         hllm.fit_terms(chosen, terms, ordinal=orders, degree=degree)
@@ -103,7 +103,7 @@ def test_rows_with_counts_are_split_among_their_completions(table, imputations, 
 
 def test_the_design_informs_the_draws_and_goes_on_to_the_fit(whole):
     random = np.random.default_rng(0)
-    table = whole[["vote", "age"]].assign(region=(whole["party"] == "Republican") * 1, weight=1.0)
+    table = whole[["vote", "age"]].assign(region=(whole["ideology"] == "conservative") * 1, weight=1.0)
     table.loc[table["region"] == 1, "weight"], table.loc[0, "weight"] = 3.0, 0.0
     truth = np.average(table["vote"] == "Dole", weights=table["weight"])
     table["vote"] = table["vote"].mask(random.random(len(table)) < 0.1 + 0.6 * table["region"])

@@ -6,8 +6,8 @@ terms that the rows can afford or clearly show, and keeps it for the others, whi
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
-from itertools import combinations
-from math import sqrt
+from itertools import combinations, compress
+from math import comb, sqrt
 from typing import Self
 
 import numpy as np
@@ -31,10 +31,12 @@ from jaxhllm.hierarchical.working_set import forget_path, initial_state, optimiz
 from jaxhllm.tuning.splits import bootstrap_counts
 
 _FOLDS = 5
-# All terms of an order are relaxed while each of their weights has this many observations without gaps.
+# Terms are relaxed without evidence while each of their weights has this many observations without gaps.
 _OBSERVATIONS_PER_WEIGHT = 5
 # But they have no more weights than this, which keeps a long table quick.
-_MOST_WEIGHTS = 2**11
+_MOST_WEIGHTS, _MOST_LISTED = 2**11, 2**16
+# Any other term is relaxed if it is significant at this level.
+_RISK = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,26 +82,27 @@ class RelaxedFit:
             folds = folds_of(design, observations, _FOLDS, "auto")
             choice = by_held_out_score(initial_state(design, folds.counts), folds, tunes_factor=tunes_factor)
             state, lam = choice.state.on_all_rows(), choice.lam
-            relaxed |= _strong(choice.state.iterates[0])
+            relaxed |= _significant(choice.state.iterates[0], observations.effective_size)
             design = state.design
         if tunes_factor:
             # A resample has twice the variance in its gradients, which would let in thousands of higher terms.
             design = design.with_order_factor(sqrt(2) * design.penalty.order_factor)
         state = state.with_design(_RelaxedDesign.around(design, relaxed))
-        state = optimize_terms(forget_path(state), state.active | relaxed, [lam], slack=ROUGH)
+        # A rough fit runs only half the rounds of EM.
+        for _ in range(1 if state.imputer is None else 2):
+            state = optimize_terms(forget_path(state), state.active | relaxed, [lam], slack=ROUGH)
         return cls(state, lam, observations)
 
     def resamples(self, count: int, random: np.random.Generator) -> Iterator[FitState]:
-        """The fit to each of so many resamples. They share one compiled solve."""
-        whole, relaxed = self.state, self.state.design.constraints.forced
+        """The fit to each of so many resamples. Each starts from the last, so that any Gibbs chains go on mixing."""
+        state, relaxed = self.state, self.state.design.constraints.forced
         for _ in range(count):
             # As the start of a new path it gets more rounds of EM. One that stopped short would vary too little.
-            state = forget_path(whole.with_counts([bootstrap_counts(self.observations, random)]))
-            if _are_all(whole.design, relaxed):
+            state = forget_path(state.with_counts([bootstrap_counts(self.observations, random)]))
+            if _are_all(state.design, relaxed):
                 state = optimize_terms(state, relaxed, [self.lam], slack=ROUGH)
             else:
                 state = optimize(state, [self.lam], slack=ROUGH)
-            whole = replace(whole, capacity=state.capacity, imputer=state.imputer)
             yield state
 
 
@@ -107,23 +110,39 @@ def _are_all(design: Design, terms: Set[Term]) -> bool:
     return len(terms) == sum(sum_of_products([1] * len(design.encoding.columns), design.max_order)[2:])
 
 
+def _observed_share(design: Design) -> float:
+    rows = design.data.rows
+    return float(np.average(np.asarray(rows.codes) != MISSING, axis=1, weights=rows.counts).mean())
+
+
 def _affordable(design: Design, observations: float, columns: int) -> set[Term]:
-    """All terms among the table's first columns, up to the highest order that the observations can estimate."""
-    own, rows = np.flatnonzero(design.encoding.columns < columns), design.data.rows
-    if len(own) < 2:
-        return set()
-    observed = np.average(np.asarray(rows.codes)[own] != MISSING, axis=1, weights=rows.counts).mean()
-    weights = np.cumsum(sum_of_products(design.encoding.basis.widths[own], design.max_order)[2:])
-    orders = np.arange(2, 2 + len(weights))
-    limits = np.minimum(observations * observed**orders / _OBSERVATIONS_PER_WEIGHT, _MOST_WEIGHTS)
-    terms = (term for order in orders[weights <= limits] for term in combinations(own.tolist(), order))
-    return set(filter(design.constraints.allows, terms))
+    """As many terms among the table's first columns as the observations can estimate: by order, and then by size."""
+    own, terms, spent = np.flatnonzero(design.encoding.columns < columns).tolist(), set(), 0
+    for order in range(2, min(design.max_order, len(own)) + 1):
+        if comb(len(own), order) > _MOST_LISTED:
+            break
+        limit = min(observations * _observed_share(design) ** order / _OBSERVATIONS_PER_WEIGHT, _MOST_WEIGHTS)
+        listed = list(filter(design.constraints.allows, combinations(own, order)))
+        sizes = design.encoding.degrees_of_freedom(listed)
+        # Terms of one size are taken together or not at all.
+        ranked = np.sort(sizes)
+        too_large = ranked[spent + np.cumsum(ranked) > limit].min(initial=np.iinfo(int).max)
+        terms.update(compress(listed, sizes < too_large))
+        if (spent := spent + sizes.sum()) > limit:
+            break
+    return terms
 
 
-def _strong(optimum: Iterate) -> set[Term]:
-    """The terms that the penalty has shrunk by less than about half, with their sub-terms."""
+def _significant(optimum: Iterate, observations: float) -> set[Term]:
+    """The active terms that would pass a rough test once their shrinkage is undone, with their sub-terms."""
+    from scipy.special import chdtri
+
     design, layout = optimum.design, optimum.problem.layout
-    shrinkage = optimum.lam * design.term_weights(layout.array) / appearances(design, layout.terms)
-    return closure(
-        layout.terms[place] for place in np.flatnonzero(layout.block_norms(optimum.params) > shrinkage)
-    )
+    if not layout.terms:
+        return set()
+    sizes, norms = design.encoding.degrees_of_freedom(layout.array), layout.block_norms(optimum.params)
+    # In the standardized basis, the curvature along a term's weights is about one over their number.
+    information = _observed_share(design) ** layout.orders / sizes
+    thresholds = optimum.lam * design.term_weights(layout.array) / appearances(design, layout.terms)
+    statistics = observations * (thresholds + information * norms) ** 2 / information
+    return closure(compress(layout.terms, (norms > 0) & (statistics > chdtri(sizes, _RISK))))
