@@ -7,6 +7,7 @@ import io
 import os
 from base64 import b64encode
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ from jaxhllm.plots.tiles import draw_mosaic
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOSAICS, _MOST_EFFECTS, _MOST_BARS, _MOST_LEVELS = 2, 20, 40, 12
+_MOSAICS, _MOST_EFFECTS, _MOST_DIFFERENCES, _MOST_BARS, _MOST_LEVELS = 2, 20, 10, 40, 12
 # With its text left as text, a picture shows any script that the reader's fonts have.
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "jaxhllm"}
 _HEAD = """<!DOCTYPE html>
@@ -124,10 +125,10 @@ def _findings(found: Summary) -> Iterator[str]:
 
 
 def _differences(comparison: Comparison) -> Iterator[str]:
-    yield comparison._repr_html_()
+    yield replace(comparison, terms=comparison.terms[:_MOST_DIFFERENCES])._repr_html_()
     if len(comparison.terms):
         yield _figure(
-            forest(comparison, most=_MOST_EFFECTS // 2),
+            forest(comparison, most=_MOST_DIFFERENCES),
             "How many times larger an odds ratio is in one group than in another, where 1 means no difference. Each "
             "interval stands alone, so among many terms some will exclude 1 by chance.",
         )

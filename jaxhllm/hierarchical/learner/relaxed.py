@@ -18,19 +18,21 @@ from jaxhllm.data.table import Dataset
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.term_arrays import TermArray, among
 from jaxhllm.factors.terms import Term, closure, sum_of_products
-from jaxhllm.hierarchical.choice import by_held_out_score, folds_of, keywords_for_choosing
+from jaxhllm.hierarchical.choice import keywords_for_choosing, with_order_factor
 from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.iterate import Iterate
 from jaxhllm.hierarchical.keywords import FitKeywords
 from jaxhllm.hierarchical.learner.pruning import REFIT_SHARE
 from jaxhllm.hierarchical.order_factor import noise_level
-from jaxhllm.hierarchical.precision import ROUGH
+from jaxhllm.hierarchical.precision import ROUGH, SCORING
 from jaxhllm.hierarchical.scores import appearances
 from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import forget_path, initial_state, optimize, optimize_terms
 from jaxhllm.tuning.splits import bootstrap_counts
 
-_FOLDS = 5
+# The best lam for prediction is about this share of the gradient of a pair that is only noise, unless some terms are
+# very strong. Those are relaxed here, so no score need choose it. It is reached through these multiples.
+_SHARE_OF_NOISE, _PATH = 0.6, (5, 2, 1)
 # Terms are relaxed without evidence while each of their weights has this many observations without gaps.
 _OBSERVATIONS_PER_WEIGHT = 5
 # But they have no more weights than this, which keeps a long table quick.
@@ -71,19 +73,21 @@ class RelaxedFit:
         design = Design.of(dataset, **options)
         if design.data.devices.spans_processes:
             raise ValueError("Processes cannot share a bootstrap. Pass jax.local_devices().")
-        if not (design.loss.is_likelihood and design.penalty.sparse):
-            raise ValueError("This needs a likelihood and a sparse penalty. Leave out loss= and penalty=.")
+        if not (design.loss.is_likelihood and design.penalty.sparse and design.encoding.basis.is_standardized):
+            raise ValueError(
+                "This needs a likelihood, a sparse penalty and the standardized basis. Leave out loss=, penalty= and "
+                "parameterization=."
+            )
         observations = observations_in(design, dataset)
-        relaxed = _affordable(design, observations.effective_size, columns or len(dataset.variables))
-        if _are_all(design, relaxed):
-            # No term is left for a lam to decide on.
-            state, lam = initial_state(design), noise_level(design, observations.effective_size, 2)
-        else:
-            folds = folds_of(design, observations, _FOLDS, "auto")
-            choice = by_held_out_score(initial_state(design, folds.counts), folds, tunes_factor=tunes_factor)
-            state, lam = choice.state.on_all_rows(), choice.lam
-            relaxed |= _significant(choice.state.iterates[0], observations.effective_size)
-            design = state.design
+        size = observations.effective_size
+        relaxed = _affordable(design, size, columns or len(dataset.variables))
+        state, lam = initial_state(design), _SHARE_OF_NOISE * noise_level(design, size, 2)
+        if not _are_all(design, relaxed):
+            for multiple in _PATH:
+                if tunes_factor:
+                    state = with_order_factor(state, multiple * lam, size)
+                state = optimize(state, [multiple * lam], slack=SCORING)
+            design, relaxed = state.design, relaxed | _significant(state.iterates[0], size)
         if tunes_factor:
             # A resample has twice the variance in its gradients, which would let in thousands of higher terms.
             design = design.with_order_factor(sqrt(2) * design.penalty.order_factor)
