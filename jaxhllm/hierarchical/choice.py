@@ -73,7 +73,7 @@ def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = Fal
 
     def evaluate(state: FitState, lam: float) -> tuple[FitState, Losses]:
         if tunes_factor:
-            state = _with_factor(state, lam * stretch, observations / stretch**2)
+            state = with_order_factor(state, lam * stretch, observations / stretch**2)
         state, losses = observed_losses(optimize(state, [lam * stretch] * count, slack=SCORING))
         return state, np.concatenate(losses)[weights > 0]
 
@@ -90,7 +90,7 @@ def by_criterion(state: FitState, method: str, observations: float, *, tunes_fac
     design = state.design
 
     def evaluate(state: FitState, lam: float) -> tuple[FitState, float]:
-        state = _with_factor(state, lam, observations) if tunes_factor else state
+        state = with_order_factor(state, lam, observations) if tunes_factor else state
         state, (losses,) = observed_losses(optimize(state, [lam], slack=SCORING))
         cost = complexity(design, state.active, observations, extended=method == "ebic")
         return state, float(np.average(losses, weights=design.data.rows.counts)) + cost
@@ -99,7 +99,7 @@ def by_criterion(state: FitState, method: str, observations: float, *, tunes_fac
     return _descend(Choice(state), evaluate, (first, first * _LAM_STEP), observations, method)
 
 
-def _with_factor(state: FitState, lam: float, observations: float) -> FitState:
+def with_order_factor(state: FitState, lam: float, observations: float) -> FitState:
     factor = order_factor(state.iterates[0], lam, observations)
     same = factor == state.design.penalty.order_factor
     return state if same else state.with_design(state.design.with_order_factor(factor))

@@ -39,8 +39,8 @@ from jaxhllm.model.imputation import complete_columns
 MAX_IMPUTATIONS = 10_000
 # Where counts stand for more incomplete observations than this, several share a draw.
 _MOST_DRAWS = 2**20
-# A chain that EM has left goes on for this many steps for each missing cell.
-_STEPS_PER_GAP = 3
+# Draws that start from the same chain of EM go on for this many sweeps.
+_SWEEPS_APART = 4
 # Unequal weights enter the model as this many groups.
 _WEIGHT_GROUPS = 4
 
@@ -265,8 +265,11 @@ def _continued_chains(
     )
     assert isinstance(kernel, FieldKernel)
     assert state.imputer is not None
-    chain = np.empty(distinct.shape[1], np.int64)
-    chain[state.imputer.source] = np.arange(len(state.imputer.source))
-    starts, missing = np.asarray(chains.codes)[:, chain[rows]], distinct[:, rows] == MISSING
-    steps = _STEPS_PER_GAP * int(missing.sum(axis=0).max())
+    # The chains of one distinct row stand together, and its draws take them in turn.
+    _, first, chains_of = np.unique(state.imputer.source, return_index=True, return_counts=True)
+    turn = pd.Series(rows).groupby(rows).cumcount().to_numpy()
+    starts = np.asarray(chains.codes)[:, first[rows] + turn % chains_of[rows]]
+    missing = distinct[:, rows] == MISSING
+    sweeps = 1 if (turn < chains_of[rows]).all() else _SWEEPS_APART
+    steps = sweeps * int(missing.sum(axis=0).max())
     return resample(kernel, coefficients.astype(np.float32), starts, missing, impossible, random, steps)[0]

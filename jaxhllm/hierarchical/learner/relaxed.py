@@ -73,7 +73,9 @@ class RelaxedFit:
         design = Design.of(dataset, **options)
         if design.data.devices.spans_processes:
             raise ValueError("Processes cannot share a bootstrap. Pass jax.local_devices().")
-        if not (design.loss.is_likelihood and design.penalty.sparse and design.encoding.basis.is_standardized):
+        if not (
+            design.loss.is_likelihood and design.penalty.sparse and design.encoding.basis.is_standardized
+        ):
             raise ValueError(
                 "This needs a likelihood, a sparse penalty and the standardized basis. Leave out loss=, penalty= and "
                 "parameterization=."
