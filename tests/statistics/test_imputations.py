@@ -1,6 +1,6 @@
 """Multiple imputation, Rubin's rules and the intervals of marginals."""
 
-from itertools import product
+from itertools import combinations, product
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,7 @@ def test_frames_are_complete_keep_observed_cells_and_repeat(table, imputations):
 @pytest.mark.parametrize("loss", ["exact", "pseudo"])
 def test_pooled_effects_and_errors_are_those_of_the_observed_likelihood(table, imputations, loss):
     drawn = imputations if loss == "exact" else hllm.multiple_impute(table, m=20, loss=loss)
-    pooled, direct = (hllm.fit_terms(rows, TERMS).effects() for rows in (drawn, table))
+    pooled, direct = (hllm.fit_terms(rows, combinations(COLUMNS, 2)).effects() for rows in (drawn, table))
     assert ((pooled["estimate"] - direct["estimate"]).abs() < 0.5 * direct["standard_error"]).all()
     assert (pooled["standard_error"] / direct["standard_error"]).mean() == pytest.approx(1, abs=0.1)
 
@@ -182,9 +182,7 @@ def test_errors_in_a_basis_match_finite_differences():
 
 def test_the_bootstrap_of_a_marginal_agrees_with_the_delta_method(table):
     given = {"age": "under 35"}
-    expected = hllm.fit_terms(table, [COLUMNS[:2], COLUMNS[1:], COLUMNS[::2]]).marginal(
-        "vote", given, confidence=0.95
-    )
+    expected = hllm.fit_terms(table, combinations(COLUMNS, 2)).marginal("vote", given, confidence=0.95)
     found = hllm.bootstrap_marginal(table, "vote", given, resamples=100)
     assert found["standard_error"].tolist() == pytest.approx(expected["standard_error"].tolist(), rel=0.2)
     assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=0.02)
