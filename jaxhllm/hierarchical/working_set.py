@@ -41,6 +41,8 @@ _FEWEST_NEW_CELLS, _NEW_SHARE = 2048, 1 / 8
 _NEGLIGIBLE = 0.1
 # Imputation needs only half its rounds after a fit whose lam was within this factor.
 _NEARBY = 2.5
+# EM goes on from lam to lam of a path that is scored, so each needs few rounds.
+_MOST_SCORING_ROUNDS = 2
 
 type Starts = Sequence[Float[np.ndarray, " params"]]
 
@@ -149,7 +151,7 @@ def _fit(
         rough = fit_tolerance(design, min(lams), SCORING)
         for count in range(_rounds_of_em(state.imputer, slack, nearby=nearby)):
             # The terms change little from round to round, so new ones are sought in the rounds 0, 1, 3, 7 and so on.
-            seeks_terms = (count + 1).bit_count() == 1
+            seeks_terms = (count + 1).bit_count() == 1 and (slack < SCORING or count == 0)
             if not seeks_terms:
                 state, starts = _solve(state, state.iterates[0].problem.layout.terms, lams, rough), None
             # The last lam's solution is as good a start for EM as one more solve would give.
@@ -163,7 +165,11 @@ def _fit(
 def _rounds_of_em(imputer: Imputer, slack: float, *, nearby: bool) -> int:
     """A nearby start halves them, and so does a rough fit. The draws for a fit's score are one more round."""
     rounds = imputer.rounds // 2 if nearby else imputer.rounds
-    return rounds // 4 if slack >= SCORING else max(rounds // 2 if slack > 1 else rounds, 1)
+    return (
+        min(rounds // 4, _MOST_SCORING_ROUNDS)
+        if slack >= SCORING
+        else max(rounds // 2 if slack > 1 else rounds, 1)
+    )
 
 
 def _warm_starts(state: FitState, lams: Sequence[float]) -> Starts | None:
