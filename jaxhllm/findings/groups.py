@@ -10,6 +10,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from jaxhllm._util.checks import check_confidence
 from jaxhllm.data.declarations import Declarations, KindKeywords
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike, with_frequencies
@@ -17,7 +18,7 @@ from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.encoding import find_columns
 from jaxhllm.factors.terms import Term, closure, highest
 from jaxhllm.findings import display
-from jaxhllm.findings.rows import check_confidence, described, design_of
+from jaxhllm.findings.rows import described, design_of
 from jaxhllm.findings.sizes import size_of
 from jaxhllm.hierarchical.learner.fit import fit
 from jaxhllm.hierarchical.options import Options

@@ -70,8 +70,3 @@ def design_of(evidence: Evidence, test: TermTest) -> NullDistribution:
         return NullDistribution(1, 1, inf)
     null = evidence.null(test)
     return NullDistribution(null.mean / test.df, 1, null.denominator_df / null.df)
-
-
-def check_confidence(confidence: float) -> None:
-    if not isinstance(confidence, float | np.floating) or not 0 < confidence < 1:
-        raise ValueError(f"confidence={confidence!r} is not allowed. Pass a number between 0 and 1.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from math import inf, nan, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -19,11 +19,27 @@ from jaxhllm.statistics.term_tests import TermTest
 _MOST_CONTRASTS = 256
 # Up to this many numbers as labels are compared as any labels are, and more by their quartiles.
 _FEW_NUMBERS = 3
+# The quartiles give way to other quantiles whose statistic is this many times theirs.
+_CLEARER, _QUANTILES = 4, (0.25, 0.75, 0.05, 0.95, 0.4, 0.6)
 # A log odds ratio with a larger standard error than this rests on an empty cell.
 _LARGEST_ERROR = 20.0
 
 # A level and the one that it is compared with.
 type Pair = tuple[int, int]
+
+
+class _Contrast(NamedTuple):
+    """A log odds ratio, which was the clearest `among` so many."""
+
+    pairs: list[Pair]
+    contrast: Float[np.ndarray, " df"]
+    estimate: float
+    variance: float
+    among: int
+
+    @property
+    def statistic(self) -> float:
+        return self.estimate**2 / self.variance
 
 
 def size_of(
@@ -42,33 +58,26 @@ def size_of(
     `design` is the null distribution of one degree of freedom. The term was selected from so many `candidates`,
     within `region` if that is known. The sentence compares the levels of the column `last`.
     """
-    most = max(int(_MOST_CONTRASTS ** (1 / len(test.term))), 1)
-    pairs = [_pairs(variables, column, shares[column])[:most] for column in test.term]
-    differences = [
-        np.array([functions[level] - functions[reference] for level, reference in own])
-        for functions, own in zip(test.functions, pairs, strict=True)
-    ]
-    contrasts = reduce(np.kron, differences)
-    estimates = contrasts @ test.estimate
-    variances = np.sum(contrasts.T * np.linalg.solve(test.precision, contrasts.T), axis=0).clip(1e-300)
-    best = int(np.argmax(estimates**2 / variances))
-    risk, estimate = (1 - confidence) / len(contrasts), estimates[best]
+    found = _clearest(test, variables, shares, trend=trend, spread=False)
+    if not trend:
+        # The quartiles miss an effect that lies in the middle of an order, or at one end.
+        other = _clearest(test, variables, shares, trend=False, spread=True)
+        if other.statistic > max(_CLEARER * found.statistic, design.quantile((1 - confidence) / other.among)):
+            found = other
+    risk, estimate, variance = (1 - confidence) / found.among, found.estimate, found.variance
     if region is None:
-        ends = sqrt(variances[best] * design.quantile(risk / candidates)) * np.array([-1, 1])
+        ends = sqrt(variance * design.quantile(risk / candidates)) * np.array([-1, 1])
     else:
-        error = sqrt(variances[best] * design.quantile(risk) / NullDistribution.chi_squared(1).quantile(risk))
-        room = region.room(contrasts[best], variances[best]) / error
+        error = sqrt(variance * design.quantile(risk) / NullDistribution.chi_squared(1).quantile(risk))
+        room = region.room(found.contrast, variance) / error
         ends = error * np.array(interval(room, risk, candidates))
     with np.errstate(over="ignore"):
         ratio, lower, upper = np.exp(estimate + np.append(0, ends)).tolist()
-    if not variances[best] < _LARGEST_ERROR**2:
+    if not variance < _LARGEST_ERROR**2:
         ratio, lower, upper = nan, nan, nan
 
-    places = np.unravel_index(best, list(map(len, pairs)))
-    compared = [
-        _described(variables, column, pairs[axis][places[axis]])
-        for axis, column in sorted(enumerate(test.term), key=lambda item: item[1] == last)
-    ]
+    columns = sorted(zip(test.term, found.pairs, strict=True), key=lambda item: item[0] == last)
+    compared = [_described(variables, column, pair) for column, pair in columns]
     return {
         "odds_ratio": ratio,
         "odds_ratio_lower": lower,
@@ -78,8 +87,32 @@ def size_of(
     }
 
 
-def _pairs(variables: Variables, column: int, shares: Float[np.ndarray, " levels"]) -> list[Pair]:
-    """The second of two levels against the first, the quartiles of an order, or each level against the commonest."""
+def _clearest(
+    test: TermTest, variables: Variables, shares: Shares, *, trend: bool, spread: bool
+) -> _Contrast:
+    most = max(int(_MOST_CONTRASTS ** (1 / len(test.term))), 1)
+    pairs = [_pairs(variables, column, shares[column], spread=spread)[:most] for column in test.term]
+    differences = [
+        np.array([functions[level] - functions[reference] for level, reference in own])
+        for functions, own in zip(test.functions, pairs, strict=True)
+    ]
+    contrasts = reduce(np.kron, differences)
+    contrasts = contrasts @ test.to_trend if trend else contrasts
+    estimates = contrasts @ test.estimate
+    variances = np.sum(contrasts.T * np.linalg.solve(test.precision, contrasts.T), axis=0).clip(1e-300)
+    best = int(np.argmax(estimates**2 / variances))
+    places = np.unravel_index(best, list(map(len, pairs)))
+    chosen = [own[place] for own, place in zip(pairs, places, strict=True)]
+    return _Contrast(chosen, contrasts[best], estimates[best], variances[best], len(contrasts))
+
+
+def _pairs(
+    variables: Variables, column: int, shares: Float[np.ndarray, " levels"], *, spread: bool
+) -> list[Pair]:
+    """The second of two levels against the first, each label against the commonest, or the quartiles of an order.
+
+    With `spread`, an order has levels from all along it against the median.
+    """
     levels, seen = variables.levels[column], np.flatnonzero(shares).tolist()
     if len(seen) == 2:
         return [(seen[1], seen[0])]
@@ -89,7 +122,13 @@ def _pairs(variables: Variables, column: int, shares: Float[np.ndarray, " levels
             commonest, *others = sorted(seen, key=lambda code: -shares[code])
             return [(level, commonest) for level in others]
         line.sort(key=lambda code: levels[code])  # pyright: ignore
-    low, high = np.cumsum(shares[line] / shares[line].sum()).searchsorted([0.25, 0.75]).tolist()
+    places = np.cumsum(shares[line] / shares[line].sum()).searchsorted([0.5, *_QUANTILES]).tolist()
+    median, low, high, *_ = places
+    if spread:
+        apart = [code for code in seen if code not in line]
+        others = dict.fromkeys([*apart, *(line[place] for place in places if place != median)])
+        if others:
+            return [(level, line[median]) for level in others]
     if low == high:
         low, high = max(low - 1, 0), min(high + 1, len(line) - 1)
     return [(line[high], line[low])]

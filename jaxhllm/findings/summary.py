@@ -7,12 +7,13 @@ from typing import Any
 
 import pandas as pd
 
+from jaxhllm._util.checks import check_confidence
 from jaxhllm.data.survey import ColumnLike
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
 from jaxhllm.factors.encoding import find_columns
 from jaxhllm.factors.terms import Term, closure, highest
 from jaxhllm.findings import display
-from jaxhllm.findings.rows import check_confidence, columns_of, described, design_of, fitted_rows
+from jaxhllm.findings.rows import columns_of, described, design_of, fitted_rows
 from jaxhllm.findings.selection import HalfSpace
 from jaxhllm.findings.sizes import size_of
 from jaxhllm.findings.unpenalised import dropping_tests, wald_tests
@@ -30,10 +31,7 @@ _BY_REGRESSIONS = (
     "Each highest term is tested by the likelihood ratio in the regressions of its columns on the others, "
     "refitted with no penalty."
 )
-_SIZES = (
-    "Odds ratios hold the other columns fixed. They compare an ordered column's quartiles, and for many labels "
-    "they are the clearest against the commonest label; the {:.4g}% intervals allow for that choice."
-)
+_SIZES = "Each odds ratio is the term's clearest, with the other columns fixed, and its {:.4g}% interval allows for that."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -167,25 +165,22 @@ def _of_selected(model: Model, dataset: Dataset, terms: set[Term], confidence: f
             dataset, **{key: options[key] for key in options.keys() - {"refit", *_SAMPLING}}
         ).factors
     evidence = Evidence.of_dataset(dataset, factors, options.get("seed", 0))
-    tests, columns = TermTests.of(evidence, terms), sum(size > 1 for size in model.variables.sizes)
+    tests = TermTests.of(evidence, terms)
     forced = closure(tuple(sorted(find_columns(model.variables, term))) for term in options.get("forced", ()))
     keeps_all = by_fit and not pruned and (not options["lam"] or options.get("penalty") == "ridge")
 
     def region_of(test: TermTest) -> HalfSpace:
         if not pruned:
             return HalfSpace.of_penalty(test, evidence, report.selection, options["lam"], report.loss)
-        level = ErrorRate.of(options.get("alpha"), options.get("correction")).level(
-            len(test.term),
-            columns=columns,
-            max_order=min(options.get("max_order") or columns, columns),
-            observations=evidence.observations.effective_size,
-            kept=len(terms),
+        error_rate = ErrorRate.of(options.get("alpha"), options.get("correction"))
+        level = evidence.level(
+            error_rate, len(test.term), max_order=options.get("max_order"), kept=len(terms)
         )
         return HalfSpace.of_test(test, evidence, level)
 
     rows = {}
     for term in highest(tests.terms):
-        test, candidates = tests.test(term), comb(columns, len(term))
+        test, candidates = tests.test(term), comb(evidence.columns, len(term))
         null, selected = evidence.null(test), term not in forced and not keeps_all
         region = region_of(test) if selected and by_fit else None
         adjusted = min(candidates * evidence.outcome(test).p_value, 1.0)

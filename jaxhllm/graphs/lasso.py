@@ -18,10 +18,13 @@ from jaxhllm.factors.terms import Term
 from jaxhllm.graphs.edges import Cases, GraphData, Rule, checked, joined
 from jaxhllm.graphs.regressions import Features, Fits, Regressions
 from jaxhllm.graphs.stepwise import Indices
+from jaxhllm.graphs.trends import has_trends, with_trends
+from jaxhllm.hierarchical.export import to_model
 from jaxhllm.losses.catalog import LossName
 from jaxhllm.losses.logistic import multinomial_loss
 from jaxhllm.model.model import Model
 from jaxhllm.solvers.host import NewtonStep, newton
+from jaxhllm.statistics.error_rates import Correction, ErrorRate
 from jaxhllm.tuning.choose import Choice
 from jaxhllm.tuning.path import Grid, warm_start
 
@@ -79,6 +82,8 @@ def nodewise(
     rule: Rule = "and",
     gamma: float = _GAMMA,
     lam: float | None = None,
+    alpha: float | None = 0.05,
+    correction: Correction = "bonferroni",
     refit: bool = False,
     loss: LossName = "auto",
     seed: int = 0,
@@ -91,7 +96,11 @@ def nodewise(
         rule: "and" keeps an edge that both ends chose, and "or" one that either did.
         gamma: The weight of the extended BIC, by which each regression chooses its lam. Zero is BIC.
         lam: One lam for all regressions instead.
-        refit: Whether to fit the edges again without the lasso. If not, each is the mean of its two estimates.
+        alpha: Without `lam`, columns whose levels have an order are also joined if a test finds a trend, and
+            this is the error rate of those tests. With None the edges are the lasso's alone.
+        correction: "bonferroni" or "fdr", as in `hllm.fit`.
+        refit: Whether to fit the edges again without the lasso. If not, each is the mean of its two estimates,
+            unless the tests added some.
         loss: That of the refit: "auto", "exact" or "pseudo".
         seed: For the draws of missing cells.
         **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
@@ -105,13 +114,33 @@ def nodewise(
     check_choice("rule", rule, Rule)
     gamma = check_number("gamma", gamma)
     lam = None if lam is None else check_number("lam", lam, positive=True)
+    error_rate = ErrorRate.of(alpha, correction)
     data = GraphData.read(table, counts, missing, kinds, loss=loss, seed=seed)
     cases, chosen = data.learn(lambda cases: _Chosen(cases, gamma, lam), lambda chosen: chosen.edges(rule))
     details = {"rule": rule, **({"gamma": gamma} if lam is None else {"lam": lam})}
-    if refit:
-        return data.fitted(cases, chosen.edges(rule), "nodewise", **details)
+    edges, encoding = chosen.edges(rule), data.design.encoding
+    model = _averaged(data, cases, chosen, edges, details)
+    if lam is None and alpha is not None and has_trends(data.dataset):
+        # A fit with next to no penalty draws the gaps, so that they lack none of the edges' dependence.
+        drawing = (
+            to_model(cases.drawn_by.iterates[0], given_terms=True, with_goodness=False)
+            if cases.drawn_by
+            else model
+        )
+        found = with_trends(
+            data.dataset, drawing.factors, set(map(encoding.in_table, edges)), error_rate, seed
+        )
+        if len(found) > len(edges):
+            edges = {encoding.find(encoding.variables.named(edge)) for edge in found}
+            return data.fitted(cases, edges, "nodewise", **details, **error_rate.keywords())
+    return data.fitted(cases, edges, "nodewise", **details) if refit else checked(model)
 
-    edges = {edge: chosen.table(*edge) for edge in sorted(chosen.edges(rule))}
+
+def _averaged(
+    data: GraphData, cases: Cases, chosen: _Chosen, kept: set[Term], details: dict[str, Any]
+) -> Model:
+    """The model in which each edge is the mean of its two regressions' estimates."""
+    edges = {edge: chosen.table(*edge) for edge in sorted(kept)}
     mains, objective = _main_effects(
         cases, edges, data.design.data.pseudo_count / data.design.data.observations
     )
@@ -122,12 +151,12 @@ def nodewise(
     report = data.report(
         learner="nodewise",
         details=tuple(details.items()),
-        lam=lam or 0.0,
+        lam=details.get("lam", 0.0),
         objective=objective,
         converged=chosen.converged,
         loss="pseudo",
     )
-    return checked(Model(variables, pack_tables([*tables.items(), *pairs]), report))
+    return Model(variables, pack_tables([*tables.items(), *pairs]), report)
 
 
 def nodewise_path(

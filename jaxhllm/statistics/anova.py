@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from math import inf, prod
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.data.variables import MISSING, Variables, listed
+from jaxhllm.data.variables import Variables, listed
 from jaxhllm.model.coding import Bases, Coding, bases_of, orthonormal, seen_levels
 from jaxhllm.model.model import Model
 from jaxhllm.model.report import Report
@@ -16,7 +16,7 @@ from jaxhllm.statistics.design_effects import MOST_CLASSICAL_DF, rao_scott
 from jaxhllm.statistics.distributions import NullDistribution
 from jaxhllm.statistics.pooling import wald_test
 from jaxhllm.statistics.sample import FittedSample
-from jaxhllm.statistics.scores import Codes, Derivatives, derivatives
+from jaxhllm.statistics.scores import Derivatives, derivatives
 from jaxhllm.statistics.sparse_tables import bartlett_factor, terms_distribution
 
 # Each parameterization can express every model of those before it.
@@ -231,7 +231,7 @@ def _score_test(smaller: Model, larger: Model, added: list[tuple]) -> Anova:
         shared = tuple(slice(1 + few[column].shape[1] if column in few else None) for column in term)
         tested = np.setdiff1d(tested, coding.numbers[term][shared])
     _require_added(len(tested))
-    found = derivatives(sample, coding, null_fit.tables, partial(_draw, smaller))
+    found = derivatives(sample, coding, null_fit.tables)
     if found is None or len(sample.counts) * len(tested) > _MAX_SCORES:
         raise ValueError("The larger model has too many parameters and rows for this test. Test fewer terms.")
     scores = _efficient_scores(found, tested)
@@ -282,18 +282,6 @@ def _inverse_root(information: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     values, vectors = np.linalg.eigh(information * np.outer(scales, scales))
     kept = values > _LEAST_INFORMATION
     return scales[:, None] * vectors[:, kept] / np.sqrt(values[kept])
-
-
-def _draw(model: Model, codes: Codes) -> Codes:
-    """Fill in the gaps from the model. Codes count only the levels that have rows, as a sample's do."""
-    seen = seen_levels(model.variables, model.report.unseen)[1]
-    rows = model.decode(
-        np.transpose([np.append(old, MISSING)[new] for old, new in zip(seen, codes, strict=True)])
-    )
-    drawn = model.encode(model.impute(rows, draw=True, seed=0)).T
-    return np.array(
-        [old.searchsorted(new).clip(max=len(old) - 1) for old, new in zip(seen, drawn, strict=True)]
-    )
 
 
 def _fitted_sample(report: Report) -> FittedSample:

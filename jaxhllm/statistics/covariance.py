@@ -10,9 +10,9 @@ from jaxhllm.factors.components import Component
 from jaxhllm.factors.terms import Term
 from jaxhllm.model.coding import Coding
 from jaxhllm.model.report import Covariance
-from jaxhllm.statistics.choices import Choices, determined, information
+from jaxhllm.statistics.choices import Choices, determined, information, split_rank
 from jaxhllm.statistics.design_effects import variance_df
-from jaxhllm.statistics.existence import Face
+from jaxhllm.statistics.existence import Face, open_directions
 from jaxhllm.statistics.sample import Sample
 from jaxhllm.statistics.scores import Derivatives, Matrix, derivatives
 
@@ -49,7 +49,7 @@ def of_complete_rows(
 def of_incomplete_rows(
     sample: Sample, states: Choices, coding: Coding, tables: Mapping[Term, Component]
 ) -> Uncertainty | None:
-    """From the observed information. None if the rows have too many completions."""
+    """From the observed information. None if the parameters are too many."""
     from scipy.linalg import eigh
 
     found = derivatives(sample, coding, tables)
@@ -68,11 +68,37 @@ def of_incomplete_rows(
     )
 
 
+def of_large_fit(
+    sample: Sample, coding: Coding, tables: Mapping[Term, Component]
+) -> tuple[Uncertainty, Float[np.ndarray, " parameters"]] | None:
+    """For a fit whose face was not found. Only the cells of terms in which no row is seen count as undetermined.
+
+    It also gives the Newton step to the root of the scores, which is the estimate that has this covariance.
+    """
+    from scipy.linalg import orth, qr
+
+    found = derivatives(sample, coding, tables)
+    if found is None:
+        return None
+    undetermined = np.hstack([split_rank(found.information)[1], open_directions(sample, coding)])
+    free = np.arange(coding.count)
+    if undetermined.size:
+        # One parameter is held fixed for each direction.
+        undetermined = orth(undetermined)
+        free = np.setdiff1d(free, qr(undetermined.T, mode="r", pivoting=True)[1][: undetermined.shape[1]])
+    inverse = np.zeros((coding.count, coding.count))
+    inverse[np.ix_(free, free)] = np.linalg.inv(found.observed[np.ix_(free, free)])
+    step = inverse @ (found.features.T @ sample.counts - sample.counts.sum() * found.centre)
+    if sample.survey or sample.loss == "pseudo":
+        return _sandwich(sample, found, inverse, undetermined), step
+    return Uncertainty(inverse, undetermined), step
+
+
 def _sandwich(sample: Sample, found: Derivatives, inverse: Matrix, undetermined: np.ndarray) -> Uncertainty:
     ratio = inverse @ found.variance(sample)
     rank = len(inverse) - undetermined.shape[1]
     return Uncertainty(
-        ratio @ inverse,
+        ratio @ inverse.T,
         undetermined,
         float(np.trace(ratio)) / max(rank, 1),
         None if sample.survey is None else variance_df(sample.survey),

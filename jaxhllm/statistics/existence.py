@@ -146,20 +146,33 @@ def _empty_cells(
             yield term, margin == 0
 
 
+def open_directions(sample: Sample, coding: Coding) -> Float[np.ndarray, "parameters directions"]:
+    """For each cell of a term in which no row is seen, the direction that changes its energy alone."""
+    directions = [
+        _direction(coding, term, 1.0 * (np.arange(empty.size) == cell).reshape(empty.shape))
+        for term, empty in _empty_cells(sample, coding, gaps=False)
+        for cell in np.flatnonzero(empty)
+    ]
+    return np.reshape(directions, (len(directions), coding.count)).T
+
+
 def _lower_empty_cells(sample: Sample, coding: Coding) -> Direction:
     """The parameters of an energy that is minus the number of zero margins that a state lies under."""
-    direction = np.zeros(coding.count + 1)
-    for term, empty in _empty_cells(sample, coding):
-        table, numbers = -1.0 * empty, coding.numbers[term]
-        if coding.ising:
-            direction[numbers] = table - table[numbers < 0].max()
-            continue
-        for _ in term:
-            table = np.moveaxis(np.concatenate([table[:1], table[1:] - table[:1]]), 0, -1)
-        for cell in np.argwhere(table):
-            part = tuple(np.array(term)[cell > 0].tolist())
-            if part:
-                direction[coding.numbers[part][tuple(cell[cell > 0])]] += table[tuple(cell)]
+    directions = (_direction(coding, term, -1.0 * empty) for term, empty in _empty_cells(sample, coding))
+    return sum(directions, np.zeros(coding.count))
+
+
+def _direction(coding: Coding, term: Term, table: Float[np.ndarray, "*levels"]) -> Direction:
+    """The parameters of the energy that is this table, up to a constant."""
+    direction, numbers = np.zeros(coding.count + 1), coding.numbers[term]
+    if coding.ising:
+        direction[numbers] = table - table[numbers < 0].max()
+        return direction[:-1]
+    for _ in term:
+        table = np.moveaxis(np.concatenate([table[:1], table[1:] - table[:1]]), 0, -1)
+    for cell in np.argwhere(table):
+        if part := tuple(np.array(term)[cell > 0].tolist()):
+            direction[coding.numbers[part][tuple(cell[cell > 0])]] += table[tuple(cell)]
     return direction[:-1]
 
 

@@ -52,6 +52,8 @@ _MODEL_OPTIONS = ("parameterization", "degree", "impossible")
 _VANISHING = 1e-3
 # A solver that runs towards a limit may not reach its tolerance. This near, the finite effects are settled.
 _NEAR_LIMIT = 1e-6
+# A Newton step that changes a parameter by more than this is not to be trusted.
+_LONGEST_STEP = 2.0
 
 Tables = dict[Term, Component]
 
@@ -257,15 +259,19 @@ def _by_solver(design: Design, sample: Sample, coding: Coding) -> tuple[Tables, 
     report = replace(report, maximum_exists=False if cause else (full_table or None))
     # Without a rank, the number of parameters is known only where nothing can be redundant.
     parameters, uncertainty = None if coding.ising or sample.impossible else coding.count, None
+    by_face = sample.loss == "exact" and affordable(sample, coding)
+    if not by_face and (report.converged or report.optimality < _NEAR_LIMIT):
+        tables, uncertainty = _with_uncertainty(sample, coding, tables)
+        report = replace(report, covariance=uncertainty and uncertainty.packed(coding))
     if sample.loss == "exact" and sample.complete:
         energy = energies(tables.items(), sample.codes)
         fitted = report.observations * np.exp(
             energy - np.average(energy, weights=sample.counts) - report.objective
         )
-        figures = _goodness(sample, report, parameters, prod(sizes), None)
+        figures = _goodness(sample, report, parameters, prod(sizes), uncertainty)
         report = replace(report, **figures, pearson=_pearson(sample.counts, fitted))
         return tables, with_goodness_of_fit_test(report, sample, None, fitted[None]), cause
-    if sample.loss == "exact" and affordable(sample, coding):
+    if by_face:
         report, parameters, uncertainty = _with_observed_information(sample, coding, tables, report)
         if report.maximum_exists is False:
             cause = cause or "the fitted counts of some cells without complete rows tend to zero"
@@ -274,6 +280,17 @@ def _by_solver(design: Design, sample: Sample, coding: Coding) -> tuple[Tables, 
     if sample.loss == "exact":
         report = replace(report, **_goodness(sample, report, parameters, None, uncertainty))
     return tables, report, cause
+
+
+def _with_uncertainty(sample: Sample, coding: Coding, tables: Tables) -> tuple[Tables, Uncertainty | None]:
+    """Gibbs EM leaves the noise of its last draws in the tables, so a Newton step with more draws takes it out."""
+    uncertainty, step = covariance.of_large_fit(sample, coding, tables) or (None, None)
+    if step is None or sample.complete or sample.loss == "exact" or np.abs(step).max() > _LONGEST_STEP:
+        return tables, uncertainty
+    changes = coding.tables(step)
+    return {
+        term: part._replace(weights=part.weights + changes[term].weights) for term, part in tables.items()
+    }, uncertainty
 
 
 def _with_observed_information(

@@ -7,7 +7,7 @@ and the tests are averaged. The work grows with a column's terms, and not with t
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from math import prod
+from math import prod, sqrt
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,12 +27,19 @@ from jaxhllm.statistics.column_functions import Functions, functions_of, has_sco
 from jaxhllm.statistics.conditionals import Codes, Conditionals, terms_by_column
 from jaxhllm.statistics.critical_values import term_distribution
 from jaxhllm.statistics.distributions import NullDistribution
+from jaxhllm.statistics.error_rates import ErrorRate
+from jaxhllm.statistics.sample import margin_of
+from jaxhllm.statistics.sparse_tables import without_interaction
 
 # Each incomplete observation is completed up to 8 times over, until the copies number about the first figure.
 # Rows that stand for many observations share the second.
 _MOST_COPIES_EACH, _WANTED_COPIES, _MOST_COPIES = 8, 2**13, 2**17
 # A regression has at most one parameter for five observations, within these bounds.
 _OBSERVATIONS_PER_PARAMETER, _FEWEST_PARAMETERS, _MOST_PARAMETERS = 5, 128, 1500
+# Its Hessian also takes at most this many multiplications.
+_MOST_PRODUCTS = 2**34
+# A term is sparse below so many observations for each weight. Noise then leaves up to this deviance for each.
+_SPARSE, _NOISE_DEVIANCE = 10, 1.5
 # Wald's statistic is as good as the likelihood ratio for a term whose log-potentials are all below this,
 # and nothing is lost by using it where it is more than so many times the degrees of freedom plus one.
 _SMALL_POTENTIAL, _CLEAR = 0.3, 100
@@ -139,7 +146,28 @@ class Evidence:
     def budget(self) -> float:
         """How many parameters a column's regression may have."""
         affordable = self.observations.effective_size / _OBSERVATIONS_PER_PARAMETER
+        affordable = min(affordable, sqrt(_MOST_PRODUCTS / len(self.source)))
         return float(np.clip(affordable, _FEWEST_PARAMETERS, _MOST_PARAMETERS))
+
+    @cached_property
+    def columns(self) -> int:
+        """How many columns vary."""
+        return sum(own.size > 0 for own in self.functions)
+
+    def level(self, error_rate: ErrorRate, order: int, *, max_order: int | None, kept: int) -> float:
+        """The largest p-value with which a term of this order stays in a model of `kept` terms."""
+        return error_rate.level(
+            order,
+            columns=self.columns,
+            max_order=min(max_order or self.columns, self.columns),
+            observations=self.observations.effective_size,
+            kept=kept,
+        )
+
+    @cached_property
+    def scored(self) -> list[bool]:
+        """Whether each column has a trend."""
+        return [has_scores(self.variables, column) for column in range(len(self.variables))]
 
     @cached_property
     def has_gaps(self) -> bool:
@@ -186,6 +214,18 @@ class Evidence:
                 p_value = max(p_value, self.null(test, trend=trend).p_value(statistic))
             outcomes.append(Outcome(min(len(test.parts) * p_value, 1.0), trend, statistic, df))
         return min(outcomes)
+
+    def is_sparse_noise(self, term: Term) -> bool:
+        """Whether the term has few observations for each weight, and its margin shows no sign of it.
+
+        Its weights then fit empty cells together, so those that are not tested must not stay in the model.
+        """
+        df = prod(self.functions[column].shape[1] for column in term)
+        if _SPARSE * df < self.observations.total or prod(self.variables.sizes[c] for c in term) > 8 * df:
+            return False
+        margin = margin_of(self.codes[list(term)], self.observations.counts)
+        ratios = margin[margin > 0] / without_interaction(margin)[margin > 0]
+        return bool(2 * margin[margin > 0] @ np.log(ratios) < _NOISE_DEVIANCE * df)
 
     def observed_share(self, columns: Iterable[int]) -> float:
         """Of the observations, those that have all these columns."""
@@ -239,7 +279,7 @@ class TermTests:
             float(weights @ [statistic for statistic, _, _ in ends]),
             np.linalg.solve(precision, score),
             np.asarray(precision),
-            tuple(1 if has_scores(evidence.variables, c) else self.functions[c].shape[1] for c in term),
+            tuple(1 if evidence.scored[c] else self.functions[c].shape[1] for c in term),
         )
 
     def deviance(self, column: int) -> float:
@@ -324,7 +364,7 @@ def _regression(
         block = numbers[:, first:last].reshape(width, *(functions[c].shape[1] for c in columns))
         places[term] = np.moveaxis(block, 0, term.index(column)).ravel()
         start[places[term]] = evidence.weights(term, [functions[c] for c in term]).ravel()
-        if all(functions[c] is evidence.functions[c] for c in term):
+        if all(functions[c] is evidence.functions[c] for c in term) or evidence.is_sparse_noise(term):
             whole[places[term]] = start[places[term]]
         else:
             in_part.append(term)

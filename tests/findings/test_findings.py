@@ -182,3 +182,11 @@ def test_counts_give_the_comparison_of_their_rows():
 def test_bad_comparisons_are_refused(table, options, message):
     with pytest.raises(ValueError, match=message):
         hllm.compare_groups(table, **options)
+
+
+def test_an_effect_at_one_end_of_an_order_is_the_size_that_is_given():
+    cells = pd.DataFrame(
+        {"year": np.repeat(range(2000, 2006), 2), "held": ["no", "yes"] * 6, "n": [50, 150] + [200] * 10}
+    )
+    (row,) = hllm.summary(hllm.fit_terms(cells, [("year", "held")], counts="n"), cells).terms.itertuples()
+    assert (row.contrast, row.odds_ratio) == ("2000 vs 2003, yes vs no", pytest.approx(3))

@@ -1,43 +1,38 @@
-"""Backward elimination: keep only the terms that the data clearly need, and the sub-terms of those."""
+"""From a fit to the terms of it that the data clearly need."""
 
-import heapq
-from collections import Counter
-from collections.abc import Callable, Set
-from dataclasses import replace
+from collections.abc import Mapping, Set
+from functools import cache
+from itertools import compress
+from math import prod, sqrt
 
 import numpy as np
 
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.variables import MISSING
-from jaxhllm.factors.terms import Term, closure, faces, highest
+from jaxhllm.factors.terms import Term, closure
 from jaxhllm.hierarchical.factors import to_factors
+from jaxhllm.hierarchical.order_factor import noise_level
 from jaxhllm.hierarchical.precision import ROUGH
 from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import optimize_terms
+from jaxhllm.statistics.backward import eliminate
+from jaxhllm.statistics.distributions import NullDistribution
 from jaxhllm.statistics.error_rates import ErrorRate
-from jaxhllm.statistics.term_tests import Evidence, TermTests
+from jaxhllm.statistics.term_tests import Evidence
 
 # The last fit keeps this share of lam. That is too little to bias it, and keeps separated cells finite.
 REFIT_SHARE = 0.02
 # Where a column lacks more than the first share of its cells, they are drawn from a fit at the second share of lam.
 # They then lack little of any dependence, which other terms would make up for.
 _FEW_GAPS, _DRAWING_SHARE = 0.03, 0.1
-# Dropping some terms was misjudged if a column's deviance rose by this many times the forecast, and so much more.
-_OVERRUN, _LEEWAY = 1.5, 10.0
-
-# For a term's order and the number of terms in the model, the largest p-value that keeps the term.
-type Level = Callable[[int, int], float]
-# The terms in the order in which they were dropped, with what each should add to its columns' deviances.
-type Dropped = dict[Term, dict[int, float]]
+# A term is tested unless this many times its estimated statistic would still fail.
+_SAFETY = 2.0
 
 
 def prune(
     state: FitState, lam: float, observations: Observations, error_rate: ErrorRate
 ) -> tuple[FitState, Set[Term]]:
     """The active terms of a single fit that pass a likelihood-ratio test.
-
-    Only terms with no super-term are tested, so the result is hierarchical. The weakest are dropped one by one from a
-    quadratic approximation of each column's regression. The regressions are then fitted again, which checks the drops.
 
     Returns:
         The state from which to fit the terms that are left, and those terms.
@@ -50,17 +45,39 @@ def prune(
     if gaps.max() > _FEW_GAPS:
         state = optimize_terms(state, state.active, [lam * _DRAWING_SHARE], slack=ROUGH)
 
-    def level(order: int, kept: int) -> float:
-        size, columns = observations.effective_size, len(encoding.columns)
-        return error_rate.level(
-            order, columns=columns, max_order=design.max_order, observations=size, kept=kept
-        )
-
     forced = set(map(encoding.in_table, design.constraints.forced))
-    tests = TermTests.of(_evidence(state, observations), terms)
-    while dropped := _drop_weak(replace(tests, terms=set(tests.terms), fits=dict(tests.fits)), forced, level):
-        tests = _checked(tests, dropped)
-    return state, {terms[term] for term in tests.terms | forced}
+    evidence = _evidence(state, observations)
+    candidates = _without_hopeless(state, evidence, terms, error_rate) | forced
+    return state, {
+        terms[term] for term in eliminate(evidence, candidates, forced, error_rate, design.max_order)
+    }
+
+
+def _without_hopeless(
+    state: FitState, evidence: Evidence, terms: Mapping[Term, Term], error_rate: ErrorRate
+) -> set[Term]:
+    """Most active terms have barely passed a threshold near the noise, and cannot pass a test. They need none.
+
+    In the standardized basis, the root of a term's statistic is about its size plus its threshold, in units of noise.
+    """
+    design, observations = state.design, evidence.observations.total
+    if not (design.encoding.basis.is_standardized and design.penalty.sparse):
+        return set(terms)
+    thresholds = state.iterates[0].lam * design.term_weights(design.encoding.term_array(terms.values()))
+
+    @cache
+    def critical(order: int, df: int) -> float:
+        level = evidence.level(error_rate, order, max_order=design.max_order, kept=len(terms))
+        return NullDistribution.chi_squared(df).quantile(level)
+
+    def hopeful(term: Term, threshold: float) -> bool:
+        weights = evidence.weights(term, [evidence.functions[column] for column in term])
+        root = sqrt(observations * np.sum(weights**2))
+        root += sqrt(weights.size) * threshold / noise_level(design, observations, len(term))
+        df = prod(1 if evidence.scored[c] else width for c, width in zip(term, weights.shape, strict=True))
+        return weights.size > 0 and _SAFETY * root**2 > critical(len(term), df)
+
+    return closure(compress(terms, map(hopeful, terms, thresholds.tolist(), strict=True)))
 
 
 def _evidence(state: FitState, observations: Observations) -> Evidence:
@@ -69,50 +86,3 @@ def _evidence(state: FitState, observations: Observations) -> Evidence:
     codes[design.encoding.columns] = design.data.rows.codes
     factors = to_factors(design, iterate.problem.layout, iterate.problem.objective, iterate.params, ())
     return Evidence.of(design.encoding.variables, factors, codes, observations, design.options.seed)
-
-
-def _drop_weak(tests: TermTests, forced: Set[Term], level: Level) -> Dropped:
-    """Drop the weakest term until all pass. Under the false discovery rate that is Benjamini and Hochberg's rule."""
-
-    def entry(term: Term) -> tuple[float, Term]:
-        needed = level(len(term), len(tests.terms))
-        return -tests.evidence.outcome(tests.test(term), needed).p_value / level(len(term), 1), term
-
-    def fails(entry: tuple[float, Term]) -> bool:
-        order = len(entry[1])
-        return -entry[0] * level(order, 1) > level(order, len(tests.terms))
-
-    dropped: Dropped = {}
-    holders = Counter(face for term in tests.terms for face in faces(term))
-    while any(
-        map(fails, queue := sorted(entry(term) for term in highest(tests.terms) if term not in forced))
-    ):
-        # A drop changes the tests of its neighbours. Each is brought up to date only when its turn comes.
-        while queue and fails(queue[0]):
-            _, term = current = entry(heapq.heappop(queue)[1])
-            if not fails(current) or (queue and current[0] > queue[0][0] / 2):
-                heapq.heappush(queue, current)
-                continue
-            dropped[term] = tests.drop(term)
-            holders.subtract(faces(term))
-            for face in faces(term):
-                if len(face) > 1 and not holders[face] and face not in forced:
-                    heapq.heappush(queue, entry(face))
-    return dropped
-
-
-def _checked(before: TermTests, dropped: Dropped) -> TermTests:
-    """The regressions without these terms. Where a column lost more than was forecast, its later drops are undone."""
-    after = before
-    while True:
-        after = TermTests.of(before.evidence, closure(before.terms - dropped.keys()), earlier=after)
-        undone = set()
-        for column, fit in before.fits.items():
-            own = [term for term in dropped if column in term]
-            forecast = _OVERRUN * sum(dropped[term][column] for term in own) + _LEEWAY
-            if len(own) > 1 and after.deviance(column) - fit.deviance > forecast:
-                undone.update(own[len(own) // 2 :])
-        if not undone:
-            return after
-        undone = closure(undone)
-        dropped = {term: rises for term, rises in dropped.items() if term not in undone}

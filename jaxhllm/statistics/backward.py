@@ -1,0 +1,83 @@
+"""Backward elimination: keep only the terms that pass a test, and the sub-terms of those."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable, Set
+from dataclasses import replace
+
+from jaxhllm.factors.terms import Term, closure, faces, highest
+from jaxhllm.statistics.error_rates import ErrorRate
+from jaxhllm.statistics.term_tests import Evidence, TermTests
+
+# Dropping some terms was misjudged if a column's deviance rose by this many times the forecast, and so much more.
+_OVERRUN, _LEEWAY = 1.5, 10.0
+
+# For a term's order and the number of terms in the model, the largest p-value that keeps the term.
+type Level = Callable[[int, int], float]
+# The terms in the order in which they were dropped, with what each should add to its columns' deviances.
+type Dropped = dict[Term, dict[int, float]]
+
+
+def eliminate(
+    evidence: Evidence, terms: Iterable[Term], forced: Set[Term], error_rate: ErrorRate, max_order: int
+) -> set[Term]:
+    """Only terms with no super-term are tested, so the result is hierarchical.
+
+    The weakest are dropped one by one from a quadratic approximation of each column's regression. The regressions
+    are then fitted again, which checks the drops.
+    """
+
+    def level(order: int, kept: int) -> float:
+        return evidence.level(error_rate, order, max_order=max_order, kept=kept)
+
+    tests = TermTests.of(evidence, terms)
+    while dropped := _drop_weak(replace(tests, terms=set(tests.terms), fits=dict(tests.fits)), forced, level):
+        tests = _checked(tests, dropped)
+    return tests.terms | forced
+
+
+def _drop_weak(tests: TermTests, forced: Set[Term], level: Level) -> Dropped:
+    """Drop the weakest term until all pass. Under the false discovery rate that is Benjamini and Hochberg's rule."""
+
+    def entry(term: Term) -> tuple[float, Term]:
+        needed = level(len(term), len(tests.terms))
+        return -tests.evidence.outcome(tests.test(term), needed).p_value / level(len(term), 1), term
+
+    def fails(entry: tuple[float, Term]) -> bool:
+        order = len(entry[1])
+        return -entry[0] * level(order, 1) > level(order, len(tests.terms))
+
+    dropped: Dropped = {}
+    holders = Counter(face for term in tests.terms for face in faces(term))
+    while any(
+        map(fails, queue := sorted(entry(term) for term in highest(tests.terms) if term not in forced))
+    ):
+        # A drop changes the tests of its neighbours. Each is brought up to date only when its turn comes.
+        while queue and fails(queue[0]):
+            _, term = current = entry(heapq.heappop(queue)[1])
+            if not fails(current) or (queue and current[0] > queue[0][0] / 2):
+                heapq.heappush(queue, current)
+                continue
+            dropped[term] = tests.drop(term)
+            holders.subtract(faces(term))
+            for face in faces(term):
+                if len(face) > 1 and not holders[face] and face not in forced:
+                    heapq.heappush(queue, entry(face))
+    return dropped
+
+
+def _checked(before: TermTests, dropped: Dropped) -> TermTests:
+    """The regressions without these terms. Where a column lost more than was forecast, its later drops are undone."""
+    after = before
+    while True:
+        after = TermTests.of(before.evidence, closure(before.terms - dropped.keys()), earlier=after)
+        undone = set()
+        for column, fit in before.fits.items():
+            own = [term for term in dropped if column in term]
+            forecast = _OVERRUN * sum(dropped[term][column] for term in own) + _LEEWAY
+            if len(own) > 1 and after.deviance(column) - fit.deviance > forecast:
+                undone.update(own[len(own) // 2 :])
+        if not undone:
+            return after
+        undone = closure(undone)
+        dropped = {term: rises for term, rises in dropped.items() if term not in undone}
