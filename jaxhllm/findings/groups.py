@@ -151,7 +151,13 @@ def compare_groups(
         rows.append(
             {"term": variables.named(own), "order": len(own), **outcome._asdict()}
             | size_of(
-                test, variables, evidence.model.shares, confidence=confidence, design=design, last=group
+                test,
+                variables,
+                evidence.model.shares,
+                confidence=confidence,
+                design=design,
+                last=group,
+                trend=outcome.trend,
             )
         )
     frame = display.as_frame(rows, ["p_value", "p_fdr"])

@@ -52,11 +52,13 @@ def size_of(
     region: HalfSpace | None = None,
     candidates: int = 1,
     last: int | None = None,
+    trend: bool = False,
 ) -> dict[str, Any]:
     """The clearest of the term's odds ratios. Its interval allows for that choice, and for the term's selection.
 
     `design` is the null distribution of one degree of freedom. The term was selected from so many `candidates`,
     within `region` if that is known. The sentence compares the levels of the column `last`.
+    With `trend`, the odds ratio is that of the term's trend, which all levels help to estimate.
     """
     found = _clearest(test, variables, shares, trend=trend, spread=False)
     if not trend:

@@ -183,7 +183,8 @@ def _of_selected(model: Model, dataset: Dataset, terms: set[Term], confidence: f
         test, candidates = tests.test(term), comb(evidence.columns, len(term))
         null, selected = evidence.null(test), term not in forced and not keeps_all
         region = region_of(test) if selected and by_fit else None
-        adjusted = min(candidates * evidence.outcome(test).p_value, 1.0)
+        outcome = evidence.outcome(test)
+        adjusted = min(candidates * outcome.p_value, 1.0)
         p_value = (
             region.p_value(test, null) if region else adjusted if selected else null.p_value(test.statistic)
         )
@@ -200,6 +201,7 @@ def _of_selected(model: Model, dataset: Dataset, terms: set[Term], confidence: f
             confidence=confidence,
             design=design_of(evidence, test),
             region=region,
+            trend=outcome.trend,
             candidates=candidates if selected else 1,
         )
     if keeps_all:

@@ -82,8 +82,9 @@ def nodewise(
     rule: Rule = "and",
     gamma: float = _GAMMA,
     lam: float | None = None,
-    alpha: float | None = 0.05,
-    correction: Correction = "bonferroni",
+    trends: bool = True,
+    alpha: float | None = None,
+    correction: Correction | None = None,
     refit: bool = False,
     loss: LossName = "auto",
     seed: int = 0,
@@ -96,9 +97,8 @@ def nodewise(
         rule: "and" keeps an edge that both ends chose, and "or" one that either did.
         gamma: The weight of the extended BIC, by which each regression chooses its lam. Zero is BIC.
         lam: One lam for all regressions instead.
-        alpha: Without `lam`, columns whose levels have an order are also joined if a test finds a trend, and
-            this is the error rate of those tests. With None the edges are the lasso's alone.
-        correction: "bonferroni" or "fdr", as in `hllm.fit`.
+        trends: Whether, without `lam`, columns whose levels have an order are also joined where a test finds a trend.
+        alpha, correction: The error rate of those tests, as in `hllm.fit`.
         refit: Whether to fit the edges again without the lasso. If not, each is the mean of its two estimates,
             unless the tests added some.
         loss: That of the refit: "auto", "exact" or "pseudo".
@@ -120,7 +120,7 @@ def nodewise(
     details = {"rule": rule, **({"gamma": gamma} if lam is None else {"lam": lam})}
     edges, encoding = chosen.edges(rule), data.design.encoding
     model = _averaged(data, cases, chosen, edges, details)
-    if lam is None and alpha is not None and has_trends(data.dataset):
+    if trends and lam is None and has_trends(data.dataset):
         # A fit with next to no penalty draws the gaps, so that they lack none of the edges' dependence.
         drawing = (
             to_model(cases.drawn_by.iterates[0], given_terms=True, with_goodness=False)

@@ -65,13 +65,17 @@ class TermTest:
         return len(self.estimate)
 
     @cached_property
-    def trend(self) -> Float[np.ndarray, " df"]:
-        """The estimate if the term had nothing but its trend."""
+    def to_trend(self) -> Float[np.ndarray, "df df"]:
+        """From the estimate to the one that the term would have if it were nothing but its trend."""
         shape = [functions.shape[1] for functions in self.functions]
         own = np.arange(self.df).reshape(shape)[tuple(map(slice, self.trend_widths))].ravel()
-        trend = np.zeros(self.df)
-        trend[own] = np.linalg.solve(self.precision[own[:, None], own], self.precision[own] @ self.estimate)
-        return trend
+        projection = np.zeros((self.df, self.df))
+        projection[own] = np.linalg.solve(self.precision[own[:, None], own], self.precision[own])
+        return projection
+
+    @property
+    def trend(self) -> Float[np.ndarray, " df"]:
+        return self.to_trend @ self.estimate
 
     @cached_property
     def parts(self) -> list[tuple[bool, float, int]]:

@@ -190,3 +190,14 @@ def test_an_effect_at_one_end_of_an_order_is_the_size_that_is_given():
     )
     (row,) = hllm.summary(hllm.fit_terms(cells, [("year", "held")], counts="n"), cells).terms.itertuples()
     assert (row.contrast, row.odds_ratio) == ("2000 vs 2003, yes vs no", pytest.approx(3))
+
+
+def test_weak_trends_between_items_reach_the_network():
+    random = np.random.default_rng(0)
+    scores = random.normal(size=(5, 1500))
+    for column in range(1, 4):
+        scores[column] += 0.2 * scores[column - 1]
+    items = np.digitize(scores.T, [-1.2, -0.6, 0, 0.6, 1.2])
+    assert hllm.graphs.nodewise(items, trends=False).terms == []
+    assert hllm.graphs.nodewise(items).terms == [(0, 1), (1, 2), (2, 3)]
+    assert hllm.fit(items, goal="structure").terms == [(0, 1), (1, 2), (2, 3)]
