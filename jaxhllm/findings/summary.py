@@ -31,7 +31,9 @@ _BY_REGRESSIONS = (
     "Each highest term is tested by the likelihood ratio in the regressions of its columns on the others, "
     "refitted with no penalty."
 )
-_SIZES = "Each odds ratio is the term's clearest, with the other columns fixed, and its {:.4g}% interval allows for that."
+_SIZES = (
+    "Each odds ratio is the term's clearest, with other columns fixed. Its {:.4g}% interval allows for that."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

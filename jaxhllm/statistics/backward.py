@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Set
 from dataclasses import replace
 
-from jaxhllm.factors.terms import Term, closure, faces, highest
+from jaxhllm.factors.terms import Term, closure, faces, highest, in_order
 from jaxhllm.statistics.error_rates import ErrorRate
 from jaxhllm.statistics.term_tests import Evidence, TermTests
 
 # Dropping some terms was misjudged if a column's deviance rose by this many times the forecast, and so much more.
 _OVERRUN, _LEEWAY = 1.5, 10.0
+# A model is crowded if a regression has this many parameters for each observation. Its dropped terms are then tried
+# again, unless their number times the rows is over the second figure.
+_CROWDED, _MOST_RETRIED_ROWS = 0.1, 2**17
 
 # For a term's order and the number of terms in the model, the largest p-value that keeps the term.
 type Level = Callable[[int, int], float]
@@ -30,10 +33,33 @@ def eliminate(
     def level(order: int, kept: int) -> float:
         return evidence.level(error_rate, order, max_order=max_order, kept=kept)
 
-    tests = TermTests.of(evidence, terms)
+    first = TermTests.of(evidence, terms)
+    tests = _backward(first, forced, level)
+    if any(len(fit.estimates) > _CROWDED * evidence.observations.total for fit in first.fits.values()):
+        tests = _backward(_with_second_chances(tests, first.terms, level), forced, level)
+    return tests.terms | forced
+
+
+def _backward(tests: TermTests, forced: Set[Term], level: Level) -> TermTests:
     while dropped := _drop_weak(replace(tests, terms=set(tests.terms), fits=dict(tests.fits)), forced, level):
         tests = _checked(tests, dropped)
-    return tests.terms | forced
+    return tests
+
+
+def _with_second_chances(tests: TermTests, candidates: Set[Term], level: Level) -> TermTests:
+    """In a crowded model, many weak terms can stand in for a real one. So each is tried beside those that are left."""
+    evidence, returning = tests.evidence, set()
+    dropped = [term for term in in_order(candidates) if closure([term]) - tests.terms == {term}]
+    if len(dropped) * len(evidence.source) > _MOST_RETRIED_ROWS:
+        return tests
+    for term in dropped:
+        trial, needed = (
+            TermTests.of(evidence, {*tests.terms, term}, earlier=tests),
+            level(len(term), len(tests.terms) + 1),
+        )
+        if evidence.outcome(trial.test(term), needed).p_value <= needed:
+            returning.add(term)
+    return TermTests.of(evidence, tests.terms | returning, earlier=tests)
 
 
 def _drop_weak(tests: TermTests, forced: Set[Term], level: Level) -> Dropped:
