@@ -99,7 +99,10 @@ def _on_a_disc(ties: Ties) -> Points:
 
     places = _sunflower(len(ties))
     nearest = np.eye(len(ties))[linear_sum_assignment(-_layout(ties) @ places.T)[1]]
-    return places[quadratic_assignment(ties, cdist(places, places) ** 1.5, options={"P0": nearest}).col_ind]
+    # Unsquared, the many weak ties of a dense graph would pull the few strong ones apart.
+    return places[
+        quadratic_assignment(ties**2, cdist(places, places) ** 1.5, options={"P0": nearest}).col_ind
+    ]
 
 
 def _layout(ties: Ties) -> Points:

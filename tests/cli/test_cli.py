@@ -250,3 +250,21 @@ def test_compiled_programs_are_kept_on_disk(folder):
     command = [sys.executable, "-c", script]
     assert subprocess.run(command, env=environment, capture_output=True, check=True).stderr == b""
     assert list((folder / "cache" / "jaxhllm").glob("jit_*"))
+
+
+def test_a_report_is_written_and_never_over_the_table():
+    hllm.datasets.anes96()[["ideology", "vote", "age"]].to_csv("voters.csv", index=False)
+    assert "also reads" in run("fit", "voters.csv", "--report", "voters.csv").err
+    assert "--report" in run("fit", "voters.csv", "--by", "age").err
+    assert "refitted" in run("fit", "voters.csv", "--report", "page.html").out
+    page = Path("page.html").read_text("utf-8")
+    assert all(text in page for text in ("voters.csv", "ideology : vote", "How stable"))
+
+
+def test_imputations_are_stacked_and_keep_ignored_columns():
+    table = hllm.datasets.anes96()[["ideology", "vote", "age", "income"]]
+    table.assign(vote=table["vote"].where(table.index % 3 > 0)).to_csv("gaps.csv", index=False)
+    stacked = run("impute", "gaps.csv", "-m", 3, "--ignore", "income").table()
+    assert stacked.columns.tolist() == [*table.columns, "imputation"]
+    assert stacked["income"].tolist() == 3 * table["income"].tolist()
+    assert stacked.groupby("imputation")["vote"].nunique().to_dict() == {1: 2, 2: 2, 3: 2}
