@@ -1,4 +1,4 @@
-"""One of Python's imputers, for peers.py: python imputers.py NAME GAPS.csv OUT.csv M"""
+"""One of Python's imputers, for peers.py: python imputers.py jaxhllm|miceforest-STRATEGY GAPS.csv OUT.csv M"""
 
 import sys
 
@@ -13,8 +13,11 @@ if name == "jaxhllm":
 else:
     import miceforest
 
+    strategy = name.removeprefix("miceforest-")
     table = table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category"))
-    kernel = miceforest.ImputationKernel(table, num_datasets=int(count), random_state=1)
+    kernel = miceforest.ImputationKernel(
+        table, num_datasets=int(count), random_state=1, mean_match_strategy=strategy
+    )
     # It has no default. Its manual's examples use two or three.
     kernel.mice(2)
     frames = [kernel.complete_data(number) for number in range(int(count))]
