@@ -44,9 +44,9 @@ class HalfSpace(NamedTuple):
     def of_test(cls, test: TermTest, evidence: Evidence, level: float) -> Self:
         """For a term that was kept because the test of all of it, or of its trend, had a p-value below `level`."""
         regions = []
-        for trend, statistic, df in test.parts:
+        for trend, statistic, df, factor in test.parts:
             nulls = NullDistribution.chi_squared(df), evidence.null(test, trend=trend)
-            critical = max(null.quantile(level / len(test.parts)) for null in nulls)
+            critical = max(null.quantile(level / factor) for null in nulls)
             regions.append((sqrt(critical / max(statistic, critical)), trend))
         least, trend = min(regions)
         normal = test.trend if trend else test.estimate

@@ -22,7 +22,7 @@ _SMALL = 2**21
 _EXACT_GAIN, _ROUGH_GAIN = 1e-6, 0.2
 # A large fit keeps its Hessian while each gain is below this share of the last, or below the second figure.
 _QUICK_FALL, _MINOR_GAIN = 0.25, 2.0
-_MOST_STEPS, _MOST_ROUGH_STEPS = 30, 10
+_MOST_STEPS, _MOST_ROUGH_STEPS = 30, 20
 # For each observation, the curvature that stands in for rounding errors: in float32 and in float64.
 _DAMPING = {True: 1e-9, False: 2e-6}
 # A deviance is taken without further steps if it is within this share of its quadratic approximation.

@@ -43,6 +43,8 @@ _SPARSE, _NOISE_DEVIANCE = 10, 1.5
 # Wald's statistic is as good as the likelihood ratio for a term whose log-potentials are all below this,
 # and nothing is lost by using it where it is more than so many times the degrees of freedom plus one.
 _SMALL_POTENTIAL, _CLEAR = 0.3, 100
+# One column's statistic counts by itself if it is this many times the mean, with so much more to pay for each column.
+_DISAGREEMENT, _ONE_COLUMN_FACTOR = 1.2, 20
 # A deviance is too large by the share of the observations that the predictors use up. Below this it is ignored.
 _MINOR_SHARE = 0.02
 
@@ -59,6 +61,8 @@ class TermTest:
     """The inverse of the estimate's covariance, for a simple random sample."""
     trend_widths: tuple[int, ...]
     """How many functions of each column the test for a trend has: only the slope, where levels have an order."""
+    largest: float = 0.0
+    """The largest of the columns' statistics, of which `statistic` is the mean."""
 
     @property
     def df(self) -> int:
@@ -78,13 +82,23 @@ class TermTest:
         return self.to_trend @ self.estimate
 
     @cached_property
-    def parts(self) -> list[tuple[bool, float, int]]:
-        """For the whole term, and for its trend if that is less: which it is, the statistic and its df."""
-        whole = (False, self.statistic, self.df)
-        if prod(self.trend_widths) == self.df:
-            return [whole]
+    def parts(self) -> list[Part]:
+        """The whole term, its trend if that is less, and the whole term at its clearest column."""
+        df = prod(self.trend_widths)
         statistic = min(float(self.trend @ self.precision @ self.trend), self.statistic)
-        return [whole, (True, statistic, prod(self.trend_widths))]
+        parts = [Part(False, self.statistic, self.df, 1 + (df < self.df))]
+        parts += [Part(True, statistic, df, 2)] * (df < self.df)
+        # A column that the others nearly determine tells nothing, and must not hide what another column tells.
+        hidden = bool(self.largest > _DISAGREEMENT * self.statistic)
+        return parts + [Part(False, self.largest, self.df, _ONE_COLUMN_FACTOR * len(self.term))] * hidden
+
+
+class Part(NamedTuple):
+    trend: bool
+    statistic: float
+    df: int
+    factor: int
+    """What Bonferroni's correction multiplies its p-value by."""
 
 
 class Outcome(NamedTuple):
@@ -204,19 +218,19 @@ class Evidence:
         return self._nulls[test.term, widths]
 
     def outcome(self, test: TermTest, level: float = 1.0) -> Outcome:
-        """The more significant of the tests of the whole term and of its trend, with Bonferroni's correction.
+        """The most significant of the test's parts.
 
         The corrections of `null` are judged from the margin alone, so they are not trusted to lower a p-value.
         They are left out where they cannot carry it across `level`.
         """
         outcomes = []
-        for trend, statistic, df in test.parts:
+        for trend, statistic, df, factor in test.parts:
             usual = NullDistribution.chi_squared(df)
             p_value = usual.p_value(statistic)
             clear = level < 1 and not self.observations.is_survey and usual.p_value(statistic / 2) < level / 2
             if p_value <= level and not clear:
                 p_value = max(p_value, self.null(test, trend=trend).p_value(statistic))
-            outcomes.append(Outcome(min(len(test.parts) * p_value, 1.0), trend, statistic, df))
+            outcomes.append(Outcome(min(factor * p_value, 1.0), trend, statistic, df))
         return min(outcomes)
 
     def is_sparse_noise(self, term: Term) -> bool:
@@ -284,6 +298,7 @@ class TermTests:
             np.linalg.solve(precision, score),
             np.asarray(precision),
             tuple(1 if evidence.scored[c] else self.functions[c].shape[1] for c in term),
+            max(statistic for statistic, _, _ in ends),
         )
 
     def deviance(self, column: int) -> float:
@@ -327,7 +342,10 @@ def _fit(
 ) -> ColumnFit:
     """`features` keeps the columns' functions at the rows."""
     regression, places, start = _regression(evidence, column, terms, functions, features)
-    minimum = regression.minimise(np.zeros(regression.size))
+    # Terms that the model balanced with others, now dropped, can make a worse start than none.
+    shares, independence = evidence.model.shares[column], -start
+    independence[: len(shares)] = np.log(shares + (shares == 0)) - evidence.model.tables[column,].table()
+    minimum = regression.minimise(min(0 * start, independence, key=lambda x: regression.evaluate(x)[0]))
     fit = ColumnFit(places, start + minimum.parameters, minimum.covariance, minimum.deviance, {})
     for term in highest(terms):
         bases = [functions[other] for other in term]
