@@ -20,11 +20,16 @@ type Places = Int[np.ndarray, " df"]
 _SMALL = 2**21
 # Newton's method ends when a step promises to take less than this off the deviance: in a small and a large fit.
 _EXACT_GAIN, _ROUGH_GAIN = 1e-6, 0.2
+# Without a term, a large fit also ends when it promises this share of the rise in deviance, or once the rise is
+# below this much for each degree of freedom.
+_ROUGH_SHARE, _NO_EVIDENCE = 0.03, 0.3
 # A large fit keeps its Hessian while each gain is below this share of the last, or below the second figure.
 _QUICK_FALL, _MINOR_GAIN = 0.25, 2.0
 _MOST_STEPS, _MOST_ROUGH_STEPS = 30, 20
 # For each observation, the curvature that stands in for rounding errors: in float32 and in float64.
 _DAMPING = {True: 1e-9, False: 2e-6}
+# A large fit has at least this much, or it would spend its steps on cells that tend to zero.
+_LEAST_DAMPING = 0.5
 # A deviance is taken without further steps if it is within this share of its quadratic approximation.
 _QUADRATIC = 0.05
 
@@ -53,7 +58,8 @@ class Regression:
 
     @cached_property
     def damping(self) -> float:
-        return _DAMPING[self.small] * float(self.counts.sum())
+        rounding = _DAMPING[self.small] * float(self.counts.sum())
+        return rounding if self.small else max(rounding, _LEAST_DAMPING)
 
     @cached_property
     def _cells(self) -> Int[np.ndarray, " rows"]:
@@ -100,8 +106,12 @@ class Regression:
         matrix[:levels, :levels] += self.counts.sum() / levels**2
         return matrix + self.damping * np.eye(self.size)
 
-    def minimise(self, start: Vector, inverse: Matrix | None = None, fixed: Places | None = None) -> Minimum:
-        """By Newton's method, in which a large fit keeps the `inverse` of a Hessian as long as that serves."""
+    def minimise(self, start: Vector, full: Minimum | None = None, fixed: Places | None = None) -> Minimum:
+        """By Newton's method, in which a large fit keeps a Hessian as long as that serves.
+
+        With some parameters `fixed`, it takes up the Hessian of the `full` fit, and only the rise from that matters.
+        """
+        inverse = full and full.covariance
         deviance, probabilities, last_gain = np.inf, self.offsets, np.inf
 
         def objective(parameters: Vector) -> float:
@@ -118,11 +128,22 @@ class Regression:
             nonlocal inverse, last_gain, deviance
             score = self.score(probabilities) - self.damping * parameters
             gain = np.inf if inverse is None or self.small else score @ step(inverse, score)
-            if inverse is None or length < 1 or gain >= max(_QUICK_FALL * last_gain, _MINOR_GAIN):
+            rise = deviance - full.deviance if full else 0.0
+            if fixed is not None and not self.small and rise < _NO_EVIDENCE * len(fixed):
+                return NewtonStep(0.0, "converged")
+            if (
+                inverse is None
+                or self.small
+                or length < 1
+                or gain >= max(_QUICK_FALL * last_gain, _MINOR_GAIN, rise / 10)
+            ):
                 inverse = np.linalg.inv(self.information(probabilities))
             direction = step(inverse, score)
             last_gain = score @ direction
-            if last_gain < (_EXACT_GAIN if self.small else _ROUGH_GAIN) or not length:
+            if (
+                last_gain < (_EXACT_GAIN if self.small else max(_ROUGH_GAIN, _ROUGH_SHARE * rise))
+                or not length
+            ):
                 deviance -= last_gain * bool(length)
                 return NewtonStep(direction * bool(length), "converged")
             # Rounding in float32 must not fail the line search.
@@ -167,7 +188,7 @@ class ColumnFit:
             zeroed = minimum.parameters.copy()
             zeroed[places] = projected[places]
             start = projected if deviance <= regression.evaluate(zeroed)[0] else zeroed
-            deviance = regression.minimise(start, self.covariance, places).deviance
+            deviance = regression.minimise(start, minimum, places).deviance
         return max(deviance - self.deviance, 0.0) - wald
 
     def without(self, term: Term) -> Self:
