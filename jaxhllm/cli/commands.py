@@ -155,7 +155,7 @@ def _given_options(options: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
 
-def _design(options: Namespace, table: pd.DataFrame | pd.Series) -> dict[str, Hashable]:
+def _design(options: Namespace, table: pd.DataFrame | pd.Series) -> dict[str, Any]:
     """The columns of a survey's design, as the table spells them."""
     return {key: find_column(name, table.columns) for key, name in _given_options(options, *_DESIGN).items()}
 

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
@@ -113,14 +113,8 @@ def graph(
         if strongest is None
         else check_number("strongest", strongest, positive=True)
     )
-    # Where no pair has a sign, grey would set them apart from nothing.
-    plain = SIGN_COLOURS[0] if any(found.values()) else order_colour(2)
     colours = {
-        term: order_colour(len(term))
-        if len(term) > 2
-        else SIGN_COLOURS[signed[term]]
-        if term in signed
-        else plain
+        term: order_colour(len(term)) if len(term) > 2 else SIGN_COLOURS[signed.get(term, 0)]
         for term in shown
     }
     _draw_terms(
@@ -149,15 +143,13 @@ def layout(*models: Any, max_pairs: int = 250, max_higher: int = 30) -> dict[Has
     ['party', 'vote']
     """
     nodes: dict[Hashable, int] = {}
-    terms: Counter[Any] = Counter()
+    terms: Strengths = defaultdict(float)
     for variables, _, strengths in map(_parts, models):
         for term, strength in _strongest(strengths, max_pairs, max_higher)[0].items():
-            terms[tuple(sorted(nodes.setdefault(name, len(nodes)) for name in variables.named(term)))] += (
-                strength  # pyright: ignore
-            )
+            places = [nodes.setdefault(name, len(nodes)) for name in variables.named(term)]
+            terms[tuple(sorted(places))] += strength
     return {
-        name: (x, y)
-        for name, (x, y) in zip(nodes, arrange(_ties(dict(terms), len(nodes))).tolist(), strict=True)
+        name: (x, y) for name, (x, y) in zip(nodes, arrange(_ties(terms, len(nodes))).tolist(), strict=True)
     }
 
 
@@ -370,8 +362,7 @@ def _draw_key(
     line, keys = canvas.pyplot().Line2D, []
     for share, prefix in [(1, "strength "), (0.25, "")] if colours and strongest else []:
         style = {"lw": _width(share, scale), "alpha": _opacity(share), "solid_capstyle": "butt"}
-        colour = "#374151" if has_signs else order_colour(2)
-        keys.append(line([], [], color=colour, label=f"{prefix}{share * strongest:.2g}", **style))
+        keys.append(line([], [], color=GREY, label=f"{prefix}{share * strongest:.2g}", **style))
     for sign, name in [(1, "positive"), (-1, "negative"), (0, "no sign")] if has_signs else []:
         if SIGN_COLOURS[sign] in colours.values():
             keys.append(

@@ -110,7 +110,8 @@ def _network(model: Model) -> Iterator[str]:
         graph(model),
         "A line joins two columns that are related even when all the others are held fixed, and is wider the "
         "stronger that is. A square joins three or more, where the relation of two depends on the others. "
-        "A level under a name says which way its signs point.",
+        "Blue joins columns that rise together, and orange ones that go opposite ways. A label under a name is "
+        "the one that counts as higher.",
     )
 
 

@@ -103,7 +103,9 @@ def draw_mosaic(dataset: Dataset, columns: Columns | None, model: Model | None, 
     (left, top), (right, bottom) = boxes[-1].reshape(-1, 2, 2).transpose(1, 2, 0)
     corners = np.transpose([[left, top], [right, top], [right, bottom], [left, bottom]], (2, 0, 1))
     shades = np.take(_SHADES, np.searchsorted(_CUTS, residuals.ravel()))
-    ax.add_collection(PolyCollection(corners, facecolors=shades, edgecolors="#374151", lw=0.4, clip_on=False))
+    ax.add_collection(
+        PolyCollection(list(corners), facecolors=shades, edgecolors="#374151", lw=0.4, clip_on=False)
+    )
     if (empty := observed.ravel() == 0).any():
         ax.scatter(
             *corners[empty].mean(axis=1).T, s=14, c=shades[empty], edgecolors="#374151", lw=0.5, clip_on=False

@@ -197,7 +197,7 @@ def _pooled_test(smaller: Model, larger: Model) -> Anova:
             )
         else:
             blocks.append(np.zeros((0, len(owned))))
-    _require_added(len(contrasts := block_diag(*blocks)))
+    _require_added(len(contrasts := np.asarray(block_diag(*blocks))))
     statistic, null = wald_test(coding, report.covariance, contrasts)
     return Anova(statistic, null.df, null.p_value(statistic), "Pooled Wald F test", null.denominator_df)
 

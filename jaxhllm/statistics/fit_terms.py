@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jaxhllm._util.messages import approximately, warn
 from jaxhllm.data.imputations import SAMPLING, Imputations, as_imputations
 from jaxhllm.data.survey import ColumnLike, named_columns
-from jaxhllm.data.table import CountsLike, Dataset, TableLike
+from jaxhllm.data.table import CountsLike, Dataset, TableLike, with_frequencies
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.components import Component
 from jaxhllm.factors.encoding import find_columns
@@ -134,16 +134,17 @@ def _fit_imputations(
     if len(imputations) < 2:
         raise ValueError("Rubin's rules need at least two imputations. Pass more, or one frame alone.")
     given = {key: value for key, value in keywords.items() if value is not None}
-    models, known, first = [], None, None
+    models, frequencies, known, first = [], [], None, None
     for number, frame in enumerate(imputations):
         design, columns, dataset = _read(frame, terms, imputations.keywords(number) | given, known)
         if dataset.incomplete:
             raise ValueError(
                 f"Imputation {number} has missing cells. Pass complete frames, or one table with its gaps."
             )
+        frequencies.append(with_frequencies(dataset).variables.frequencies)
         models.append(fit_columns(design, columns, dataset, like=first, keeps_rows=True))
         known, first = models[0].variables, models[0].report.fitted_sample.sample
-    return pooled(models)
+    return pooled(models, frequencies)
 
 
 def _with_full_tables(options: Mapping[str, Any], variables: Variables) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Rubin's rules: one model from the fits to several imputations of a table, and the test between two such models."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from math import inf
@@ -17,7 +17,7 @@ from jaxhllm.statistics.distributions import NullDistribution
 from jaxhllm.statistics.sample import FittedSample
 
 
-def pooled(models: Sequence[Model]) -> Model:
+def pooled(models: Sequence[Model], frequencies: Sequence[Mapping[Hashable, np.ndarray]]) -> Model:
     """The model with the mean of these models' weights. They share their terms and bases, and keep their rows."""
     first, reports = models[0], [model.report for model in models]
     fits: list[FittedSample] = [report.fitted_sample for report in reports]
@@ -59,7 +59,9 @@ def pooled(models: Sequence[Model]) -> Model:
     )
     factors = sample.factors(means, first.variables, report.pseudo_count)
     impossible = [batch for batch in first.factors if isinstance(batch, ImpossibleCells)]
-    return Model(first.variables, (*factors, *impossible), report)
+    # A wide model's queries hold its margins at these.
+    shares = {name: np.mean([own[name] for own in frequencies], axis=0) for name in first.variables.names}
+    return Model(replace(first.variables, frequencies=shares), (*factors, *impossible), report)
 
 
 def _total_covariance(coding: Coding, reports: Sequence[Report]) -> Covariance | None:

@@ -74,7 +74,7 @@ def bootstrap_marginal(
             bar.advance()
         marginal = _model(whole.state.iterates[0]).marginal(columns, given)
     df = 1 / (1 / (resamples - 1) + 1 / whole.observations.degrees_of_freedom)
-    return with_intervals(marginal, np.std(found, axis=0, ddof=1), df, confidence)
+    return with_intervals(marginal, np.array(found).std(axis=0, ddof=1), df, confidence)
 
 
 def _model(optimum: Iterate) -> Model:
