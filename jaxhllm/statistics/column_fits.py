@@ -25,6 +25,8 @@ _EXACT_GAIN, _ROUGH_GAIN = 1e-6, 0.2
 _ROUGH_SHARE, _NO_EVIDENCE = 0.03, 0.3
 # A large fit keeps its Hessian while each gain is below this share of the last, or below the second figure.
 _QUICK_FALL, _MINOR_GAIN = 0.25, 2.0
+# A Hessian is out of date once the deviance has fallen by this much for each observation.
+_STALE = 0.01
 _MOST_STEPS, _MOST_ROUGH_STEPS = 30, 20
 # For each observation, the curvature that stands in for rounding errors: in float32 and in float64.
 _DAMPING = {True: 1e-9, False: 2e-6}
@@ -111,7 +113,7 @@ class Regression:
 
         With some parameters `fixed`, it takes up the Hessian of the `full` fit, and only the rise from that matters.
         """
-        inverse = full and full.covariance
+        inverse, at_hessian = full and full.covariance, np.inf
         deviance, probabilities, last_gain = np.inf, self.offsets, np.inf
 
         def objective(parameters: Vector) -> float:
@@ -125,19 +127,17 @@ class Regression:
             return direction if fixed is None else direction - _move(inverse, fixed, direction[fixed])
 
         def propose(parameters: Vector, length: float) -> NewtonStep:
-            nonlocal inverse, last_gain, deviance
+            nonlocal inverse, at_hessian, last_gain, deviance
             score = self.score(probabilities) - self.damping * parameters
             gain = np.inf if inverse is None or self.small else score @ step(inverse, score)
             rise = deviance - full.deviance if full else 0.0
             if fixed is not None and not self.small and rise < _NO_EVIDENCE * len(fixed):
                 return NewtonStep(0.0, "converged")
-            if (
-                inverse is None
-                or self.small
-                or length < 1
-                or gain >= max(_QUICK_FALL * last_gain, _MINOR_GAIN, rise / 10)
-            ):
-                inverse = np.linalg.inv(self.information(probabilities))
+            slow = length < 1 or gain >= max(_QUICK_FALL * last_gain, _MINOR_GAIN, rise / 10)
+            # The last Hessian gives the covariance, so it must be that of a fit near the minimum.
+            stale = full is None and gain < _MINOR_GAIN and at_hessian - deviance > _STALE * self.counts.sum()
+            if inverse is None or self.small or slow or stale:
+                inverse, at_hessian = np.linalg.inv(self.information(probabilities)), deviance
             direction = step(inverse, score)
             last_gain = score @ direction
             if (
