@@ -1,6 +1,6 @@
 """How often summary and compare_groups reject a true hypothesis, and how many of the terms that are kept are false.
 
-python -m benchmarks statistics.findings [--tables 400] [--only summary|groups|structure|errors] [LINE ...]
+python -m benchmarks statistics.findings [--tables 400] [--only selection|groups|errors] [LINE ...]
 
 Every table has 1,000 rows and six columns of three uneven levels. The first three form a chain, in which each depends
 on the one before it, the next two a weak pair, and the last is alone. In the line "independent", no column depends on
@@ -56,17 +56,25 @@ def rejected(p_values: list[float]) -> str:
     return f"{np.mean(np.array(p_values) < LEVEL):.1%} of {len(p_values):,}"
 
 
-def summary(line: str, tables: int) -> Iterator[str]:
-    """Of the false terms that the default fit selects."""
-    false = []
-    for seed in range(tables):
-        table, keywords = draw(line, seed)
-        design = {key: keywords[key] for key in keywords.keys() & {"weights", "clusters"}}
-        terms = hllm.summary(hllm.fit(table, **keywords), table, **design).terms
-        false.append(terms[~terms["term"].isin(true_terms(line))])
-    terms = pd.concat(false)
-    yield f"summary rejects {rejected(terms['p_value'].tolist())}"
-    yield f"intervals miss {(~((terms['odds_ratio_lower'] <= 1) & (terms['odds_ratio_upper'] >= 1))).mean():.1%}"
+def selected(line: str, seed: int) -> tuple[pd.DataFrame, set[tuple]]:
+    """The summary of the default fit's false terms, and the terms that pass at a false discovery rate."""
+    table, keywords = draw(line, seed)
+    design = {key: keywords[key] for key in keywords.keys() & {"weights", "clusters"}}
+    model = hllm.fit(table, **keywords)
+    terms = hllm.summary(model, table, **design).terms
+    # The goal does not change which lam is chosen, so that work is done once.
+    pruned = hllm.fit(table, goal="structure", alpha=LEVEL, correction="fdr", **model.options, **design)
+    return terms[~terms["term"].isin(true_terms(line))], set(pruned.terms)
+
+
+def selection(line: str, tables: int) -> Iterator[str]:
+    summaries, found = zip(*(selected(line, seed) for seed in range(tables)), strict=True)
+    false = pd.concat(summaries)
+    covered = (false["odds_ratio_lower"] <= 1) & (false["odds_ratio_upper"] >= 1)
+    yield f"summary rejects {rejected(false['p_value'].tolist())}, its intervals cover {covered.mean():.1%}"
+    shares = [len(terms - true_terms(line)) / max(len(terms), 1) for terms in found]
+    recall = np.mean([len(terms & set(TRUE)) / len(TRUE) for terms in found])
+    yield f"false discovery rate {np.mean(shares):.1%}, recall {recall:.1%}"
 
 
 def groups(line: str, tables: int) -> Iterator[str]:
@@ -74,16 +82,6 @@ def groups(line: str, tables: int) -> Iterator[str]:
     found = [hllm.compare_groups(table, "group", **keywords) for table, keywords in drawn]
     yield f"compare_groups rejects {rejected([each.p_value for each in found])}"
     yield f"its terms {rejected([p_value for each in found for p_value in each.terms['p_value']])}"
-
-
-def structure(line: str, tables: int) -> Iterator[str]:
-    shares, recalls = [], []
-    for seed in range(tables):
-        table, keywords = draw(line, seed)
-        terms = set(hllm.fit(table, goal="structure", alpha=LEVEL, correction="fdr", **keywords).terms)
-        shares.append(len(terms - true_terms(line)) / max(len(terms), 1))
-        recalls.append(len(terms & set(TRUE)) / len(TRUE))
-    yield f"false discovery rate {np.mean(shares):.1%}, recall {np.mean(recalls):.1%}"
 
 
 def errors(line: str, tables: int) -> Iterator[str]:
@@ -97,7 +95,7 @@ def errors(line: str, tables: int) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (summary, groups, structure, errors)}
+    checks = {check.__name__: check for check in (selection, groups, errors)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lines", nargs="*", choices=LINES)
     parser.add_argument("--tables", type=int, default=400)

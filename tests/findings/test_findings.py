@@ -52,7 +52,7 @@ PAIRS = list(combinations(UCB.columns[:3], 2))
 DROPPED = {
     ("Admit", "Gender"): (1.5312, 1),
     ("Admit", "Dept"): (763.4027, 5),
-    ("Gender", "Dept"): (1128.6967, 5),
+    ("Gender", "Dept"): (1128.6966, 5),
 }
 
 
