@@ -30,6 +30,11 @@ _ABOVE_NOISE = 1.5
 # Where one column is a function of others, the score gains a little without end, by ever steeper weights that take
 # ever more steps to fit. So a path ends at this share of the noise.
 _LEAST_SHARE_OF_NOISE = 0.02
+# Among measurements those weights only tell neighbouring bins apart. So on a long table with numeric columns a path
+# ends at this lam already, as long as that is below the given share of the noise.
+_LEAST_NUMERIC_LAM, _BELOW_NOISE = 1e-3, 0.15
+# A term that enters below this share of the noise would not pass a test.
+_LEAST_SHARE_FOR_TESTS = 0.5
 # An information criterion jumps whenever a term enters, so it is given one more lam to recover.
 _HELD_OUT_TURNED, _CRITERION_TURNED = patience(2, errors=1.0), patience(3)
 # The path also ends when the next lam promises less than this share of the score's standard error.
@@ -61,7 +66,9 @@ def folds_of(design: Design, observations: Observations, folds: int, select: str
     return Folds.split(observations, folds, design.options.seed, select, enough)
 
 
-def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = False) -> Chosen:
+def by_held_out_score(
+    state: FitState, folds: Folds, *, tunes_factor: bool = False, for_tests: bool = False
+) -> Chosen:
     """`state` is initial, with a member for each of `folds.counts`: all training rows, and then each fold's."""
     design, count = state.design, len(folds.tests)
     batched = design.data.devices if count <= batch_size_for_resamples(design) else None
@@ -82,7 +89,9 @@ def by_held_out_score(state: FitState, folds: Folds, *, tunes_factor: bool = Fal
     # The best lam lets in some pairs that are only noise, so those far above that are left out.
     second = min(first * _LAM_STEP, _above_noise(design, observations) if tunes_factor else np.inf)
     choice = Choice(start, weights[weights > 0], folds.scored)
-    return _descend(choice, evaluate, (first, second), observations, folds.method)
+    return _descend(
+        choice, evaluate, (first, second), _least_lam(design, observations, for_tests), folds.method
+    )
 
 
 def by_criterion(state: FitState, method: str, observations: float, *, tunes_factor: bool) -> Chosen:
@@ -96,7 +105,9 @@ def by_criterion(state: FitState, method: str, observations: float, *, tunes_fac
         return state, float(np.average(losses, weights=design.data.rows.counts)) + cost
 
     first = first_lam(state)
-    return _descend(Choice(state), evaluate, (first, first * _LAM_STEP), observations, method)
+    return _descend(
+        Choice(state), evaluate, (first, first * _LAM_STEP), _least_lam(design, observations, False), method
+    )
 
 
 def with_order_factor(state: FitState, lam: float, observations: float) -> FitState:
@@ -119,17 +130,23 @@ def _above_noise(design: Design, observations: float) -> float:
     return max(_ABOVE_NOISE, extreme) * _noise_of_pairs(design, observations)
 
 
+def _least_lam(design: Design, observations: float, for_tests: bool) -> float:
+    """Where a path ends at the latest."""
+    if not design.encoding.basis.is_standardized:
+        return 0.0
+    noise = _noise_of_pairs(design, observations)
+    numeric = min(_LEAST_NUMERIC_LAM, _BELOW_NOISE * noise) if design.encoding.variables.bins else 0.0
+    return max((_LEAST_SHARE_FOR_TESTS if for_tests else _LEAST_SHARE_OF_NOISE) * noise, numeric)
+
+
 def _descend(
     choice: Choice[FitState],
     evaluate: Evaluate[FitState],
     first_lams: tuple[float, float],
-    observations: float,
+    least: float,
     method: str,
 ) -> Chosen:
-    design, held_out = choice.state.design, method not in ("bic", "ebic")
-    least = (
-        _LEAST_SHARE_OF_NOISE * _noise_of_pairs(design, observations) * design.encoding.basis.is_standardized
-    )
+    held_out = method not in ("bic", "ebic")
     choice = choice.continued(evaluate, first_lams)
     while not _finished(choice, held_out) and (lam := choice.candidates[-1] * _LAM_STEP) >= least:
         skips = held_out and lam * _LAM_STEP >= least and _is_far_from_best(choice)

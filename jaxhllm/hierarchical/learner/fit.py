@@ -112,7 +112,7 @@ def fit(
         if lam is None:
             observations = observations_in(design, _with_uncounted(dataset, held_out))
             lam, selection, state = _choose_lam(
-                design, observations, held_out, select, folds, bar.describe, tunes_factor
+                design, observations, held_out, select, folds, bar.describe, tunes_factor, goal
             )
             state = _start_of_last_fit(state, dataset, scored_rows=held_out is not None)
             design = state.design
@@ -171,6 +171,7 @@ def _choose_lam(
     folds: int,
     on_solve: Callable[[float, int], None],
     tunes_factor: bool,
+    goal: Goal,
 ) -> Chosen:
     rows = design.data.rows
     if select in ("bic", "ebic"):
@@ -184,7 +185,10 @@ def _choose_lam(
             np.asarray(rows.counts), np.bincount(places, held_out.counts, len(rows.counts))
         )
     return by_held_out_score(
-        initial_state(design, split.counts, on_solve=on_solve), split, tunes_factor=tunes_factor
+        initial_state(design, split.counts, on_solve=on_solve),
+        split,
+        tunes_factor=tunes_factor,
+        for_tests=goal == "structure",
     )
 
 

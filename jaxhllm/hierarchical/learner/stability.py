@@ -96,7 +96,12 @@ def bootstrap_terms(
     with working_in(design.options.dtype), Progress(resamples, shown=progress) as bar:
         if lam is None:
             folds = folds_of(design, observations, _FOLDS, "auto")
-            choice = by_held_out_score(initial_state(design, folds.counts), folds, tunes_factor=tunes_factor)
+            choice = by_held_out_score(
+                initial_state(design, folds.counts),
+                folds,
+                tunes_factor=tunes_factor,
+                for_tests=goal == "structure",
+            )
             whole, lam = choice.state.on_all_rows(), choice.lam
         else:
             whole = initial_state(design)
