@@ -64,7 +64,7 @@ class Capacity:
             # A working set holds candidates that do not enter, so it needs about twice the active weights.
             higher = 2 * useful_size(design) * (design.max_order > 2)
             # A default fit lets in most pairs, unless they are very many.
-            weights = min(pairs, _MOST_PARAMS / (1 + 8 / pair_size)) + higher
+            weights = min(pairs, _MOST_PARAMS / (1 + 3 / pair_size)) + higher
         else:
             # A membership of a term in a group costs the solver about as much as a param, so they share the budget.
             weights = higher = 0.75 * _affordable_params(design, pairs) / (1 + 1 / pair_size)
@@ -154,7 +154,8 @@ def _affordable_params(design: Design, pairs: float) -> float:
 
 def _table_lengths(design: Design) -> dict[str, int]:
     """A small table's columns are padded to round sizes, so that tables with other levels share its programs."""
-    basis, lengths = design.encoding.basis, dict.fromkeys(_TABLE_AXES, 1)
+    basis = design.encoding.basis
+    lengths: dict[str, int] = dict.fromkeys(_TABLE_AXES, 1)
     if not basis.is_standardized or design.tally:
         return lengths
     levels, width = _power_of_two(max(basis.sizes)), _power_of_two(basis.widths.max())

@@ -47,7 +47,7 @@ class Bucket(eqx.Module):
 
     def log_odds(self, fields: Float[Array, "features rows"]) -> Float[Array, "variables levels-1 rows"]:
         """They are linear in a variable's fields, with the differences of its features as weights."""
-        odds, (variables, width, _) = self.odds.astype(fields.dtype), self.odds.shape
+        odds, (variables, width, _) = jnp.asarray(self.odds, fields.dtype), self.odds.shape
         if self.features is None:
             gathered = fields[self.first : self.first + variables * width].reshape(variables, width, -1)
         else:

@@ -120,7 +120,7 @@ def possible_levels(
 
     Traced sizes need `most`, the number of levels to pad to.
     """
-    levels = np.arange(most or max((2, *sizes)))[None, :, None]
+    levels = np.arange(most or int(max((2, *sizes))))[None, :, None]
     exists = levels < namespace(sizes).asarray(sizes)[:, None, None]
     if not impossible:
         return exists

@@ -65,7 +65,7 @@ class Rows(eqx.Module):
         """
         if self.pseudo_count is None:
             return None
-        levels = most or max(sizes, default=1)
+        levels = most or int(max(sizes, default=1))
 
         def level_counts(codes: Array) -> Array:
             return sum_by(jnp.where(codes < 0, levels, codes), jnp.asarray(self.counts), levels)

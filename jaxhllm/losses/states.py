@@ -32,7 +32,7 @@ class StateKernel(eqx.Module):
     """Where each coefficient lies in the grid."""
     matrices: list[Float[AnyArray, "channels levels 1+width"]]
     """The transform along each axis of the grid, with small neighbouring axes merged."""
-    offsets: list[Int[AnyArray, "variables states"]] | None
+    offsets: Sequence[Int[AnyArray, "variables states"]] | None
     """If the main effects are offsets, their places in each state of the first variables, and of the others."""
     basis: Basis = eqx.field(static=True)
     copies: int = eqx.field(static=True)

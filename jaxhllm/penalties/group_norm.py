@@ -24,8 +24,8 @@ class _Progress(NamedTuple):
     """What the sweeps of `cautious_prox` carry."""
 
     estimates: NormEstimates
-    factors: Float[Array, " blocks"]
-    zero: Bool[Array, " groups"]
+    factors: Float[AnyArray, " blocks"]
+    zero: Bool[AnyArray, " groups"]
     error: Float[Array, ""]
     sweeps: Int[Array, ""]
 

@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
     """Reading these two takes much of a step, so they are float32."""
     inverse: Float[Array, "pairs pairs"]
     """Of the triangular matrix of the products of each move with its own change and all later ones."""
-    count: Int[Array, ""]
+    added: Int[Array, ""]
 
     @classmethod
     def empty(cls, most: int, like: Vector) -> Self:
@@ -38,14 +38,14 @@ class Pairs(NamedTuple):
 
     def updated(self, move: Vector, change: Vector) -> Pairs:
         """With the oldest pair replaced. A pair of zeros has no effect."""
-        place = jax.lax.rem(self.count, np.int32(len(self.inverse)))
+        place = jax.lax.rem(self.added, np.int32(len(self.inverse)))
 
         def put(rows: Rows, row: Vector) -> Rows:
             flat, row = rows.reshape(-1, len(row)), row.astype(rows.dtype)
             flat = jax.lax.dynamic_update_index_in_dim(flat, row, place, 0, allow_negative_indices=False)
             return flat.reshape(rows.shape)
 
-        pairs = Pairs(put(self.moves, move), put(self.changes, change), self.inverse, self.count + 1)
+        pairs = Pairs(put(self.moves, move), put(self.changes, change), self.inverse, self.added + 1)
         new = np.arange(len(self.inverse), dtype=np.int32) == place
         kept = jnp.where(new[:, None] | new[None], 0.0, self.inverse)
         column = new - dot(kept, pairs.along(pairs.moves, change))
@@ -75,7 +75,7 @@ class Pairs(NamedTuple):
         if blocks == 1:
             return work(jnp.int32(0), start)
         return jax.lax.fori_loop(
-            0, jnp.minimum(jax.lax.div(self.count + length - 1, np.int32(length)), blocks), work, start
+            0, jnp.minimum(jax.lax.div(self.added + length - 1, np.int32(length)), blocks), work, start
         )
 
 

@@ -38,7 +38,7 @@ def functions_of(
                 [Order.of(variables, column, frequencies).polynomials(frequencies, _DEGREE), basis]
             )
         elif has_scores(variables, column):
-            ranks = np.argsort(np.argsort(variables.levels[column])).astype(float)
+            ranks = np.argsort(np.argsort(np.array(variables.levels[column]))).astype(float)
             basis = np.hstack([Order(ranks, ranks < 0).polynomials(frequencies, _DEGREE), basis])
     found = 1.0 * (shares > 0)[:, None]
     for function in basis.T * (shares > 0):

@@ -85,7 +85,8 @@ def of_large_fit(
     if undetermined.size:
         # One parameter is held fixed for each direction.
         undetermined = orth(undetermined)
-        free = np.setdiff1d(free, qr(undetermined.T, mode="r", pivoting=True)[1][: undetermined.shape[1]])
+        pivots = qr(undetermined.T, mode="r", pivoting=True)[-1]
+        free = np.setdiff1d(free, pivots[: undetermined.shape[1]])
     inverse = np.zeros((coding.count, coding.count))
     inverse[np.ix_(free, free)] = np.linalg.inv(found.observed[np.ix_(free, free)])
     step = inverse @ (found.features.T @ sample.counts - sample.counts.sum() * found.centre)
