@@ -92,6 +92,11 @@ def summary(
         raise ValueError(
             "summary takes a fitted Model without hidden variables, and then its table: summary(fit(table), table)."
         )
+    if "imputations" in dict(model.report.details):
+        raise ValueError(
+            "This model was pooled from imputations. Test its terms with anova, or fit the table with its gaps and "
+            "summarise that."
+        )
     dataset = fitted_rows(model, table, counts=counts, weights=weights, strata=strata, clusters=clusters)
     report, variables = model.report, model.variables
     terms = closure(tuple(sorted(find_columns(variables, term))) for term in model.terms)

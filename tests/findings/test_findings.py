@@ -201,3 +201,9 @@ def test_weak_trends_between_items_reach_the_network():
     assert hllm.graphs.nodewise(items, trends=False).terms == []
     assert hllm.graphs.nodewise(items).terms == [(0, 1), (1, 2), (2, 3)]
     assert hllm.fit(items, goal="structure").terms == [(0, 1), (1, 2), (2, 3)]
+
+
+def test_a_pooled_model_is_refused_by_name():
+    tables = [chain(seed) for seed in range(2)]
+    with pytest.raises(ValueError, match="pooled from imputations"):
+        hllm.summary(hllm.fit_terms(tables, [("a", "b")]), tables[0])
