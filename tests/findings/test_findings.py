@@ -203,6 +203,19 @@ def test_weak_trends_between_items_reach_the_network():
     assert hllm.fit(items, goal="structure").terms == [(0, 1), (1, 2), (2, 3)]
 
 
+@pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.parametrize("direct", [0, 0.5])
+def test_copies_of_two_columns_do_not_hide_their_pair(direct, noise):
+    random = np.random.default_rng(0)
+    c = random.integers(2, size=600)
+    a, b = c ^ (random.random((2, 600)) < 0.2)
+    b = np.where(random.random(600) < direct, a, b)
+    a2, b2 = [a, b] ^ (random.random((2, 600)) < noise)
+    model = hllm.fit(pd.DataFrame({"a": a, "b": b, "c": c, "a2": a2, "b2": b2}), goal="structure")
+    assert sum({name[0] for name in term} == {"a", "b"} for term in model.terms) == bool(direct)
+    assert model.marginal(["a", "b"])[1, 1] == pytest.approx(np.mean(a & b), abs=0.02)
+
+
 def test_a_pooled_model_is_refused_by_name():
     tables = [chain(seed) for seed in range(2)]
     with pytest.raises(ValueError, match="pooled from imputations"):
