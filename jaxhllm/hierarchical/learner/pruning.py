@@ -48,9 +48,12 @@ def prune(
     forced = set(map(encoding.in_table, design.constraints.forced))
     evidence = _evidence(state, observations)
     candidates = _without_hopeless(state, evidence, terms, error_rate) | forced
-    return state, {
-        terms[term] for term in eliminate(evidence, candidates, forced, error_rate, design.max_order)
-    }
+    kept = eliminate(evidence, candidates, forced, error_rate, design.max_order)
+    if gaps.max() > _FEW_GAPS and 0 < len(kept) < len(terms):
+        # The drawn cells still hold the dropped terms, and a false term can pass by standing in for those.
+        state = optimize_terms(state, {terms[term] for term in kept}, [lam * _DRAWING_SHARE], slack=ROUGH)
+        kept = eliminate(_evidence(state, observations), kept, forced, error_rate, design.max_order)
+    return state, {terms[term] for term in kept}
 
 
 def _without_hopeless(
