@@ -115,3 +115,23 @@ def test_structure_finds_a_chain_a_u_and_a_slope_that_depends_on_a_group():
 def test_a_degree_that_cannot_apply_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         hllm.fit(COUNTS, counts="count", lam=0.1, **options)
+
+
+def test_degrees_do_not_depend_on_the_order_of_many_rows():
+    x, noise = np.random.default_rng(0).normal(size=(2, 24_000))
+    table = pd.DataFrame({"x": x, "y": np.arange(24_000) % 2 * np.sin(4 * x) + noise})
+    forwards, backwards = (Design.read(rows, None).options.degree for rows in (table, table[::-1]))
+    assert forwards == backwards
+    assert forwards["x"] > 3
+
+
+def test_jit_does_not_hand_back_the_bins_of_another_model():
+    x = np.arange(60) + 0.1
+    tables = [pd.DataFrame({"x": x + shift * (x == 5.1), "high": x > 30}) for shift in (0, 0.8)]
+    first, second = (hllm.graphs.chow_liu(table) for table in tables)
+    assert first.levels == second.levels
+    copied = jax.jit(lambda model: jax.tree.map(lambda weights: weights * 1, model))
+    copied(first)
+    np.testing.assert_allclose(
+        copied(second).predict(tables[1], "x"), second.predict(tables[1], "x"), rtol=1e-4
+    )

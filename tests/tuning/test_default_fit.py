@@ -72,3 +72,10 @@ def test_the_default_search_says_that_it_extends_no_large_term():
     search = Search.of(Design.read(table, None, parameterization="standardized"))
     assert search.parents({(0, 1), (1, 2)}, search.complete_order).orders.max() == 1
     assert search.proved.endswith("an active term of up to 256 weights")
+
+
+def test_gaps_in_a_validation_table_do_not_shape_the_last_fit():
+    table = expand(random_counts((4, 4, 4, 3), seed=2, rows=300))
+    model = hllm.fit(table, validation=table[::3].mask(np.eye(100, 4, dtype=bool)))
+    assert model.report.proved == "all terms"
+    assert model.report.deviance == pytest.approx(hllm.fit(table, **model.options).report.deviance)
