@@ -32,7 +32,7 @@ _ABOVE_NOISE = 1.5
 _LEAST_SHARE_OF_NOISE = 0.02
 # Among measurements those weights only tell neighbouring bins apart. So on a long table with numeric columns a path
 # ends at this lam already, as long as that is below the given share of the noise.
-_LEAST_NUMERIC_LAM, _BELOW_NOISE = 1e-3, 0.15
+_LEAST_NUMERIC_LAM, _BELOW_NOISE = 3e-3, 0.3
 # A term that enters below this share of the noise would not pass a test.
 _LEAST_SHARE_FOR_TESTS = 0.5
 # An information criterion jumps whenever a term enters, so it is given one more lam to recover.

@@ -42,6 +42,9 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     has_bins = bool(design.encoding.variables.bins) and basis.is_standardized and lam > 0
     if has_bins and slack == 1:
         # The bins' main effects have long, flat valleys, in which many more steps would gain next to nothing.
+        if isinstance(design.loss, NodewiseLoss):
+            return _LOOSEST
+        # A deviance multiplies the error by the observations.
         least = _FLOAT32_TOLERANCE if many_states or working_dtype() == np.float32 else _TIGHTEST
         return float(np.clip(_SHARE_OF_NOISE / np.sqrt(design.data.observations), least, _LOOSEST))
     # A fit whose rows could not stay in float32 would have to compile all its programs again.
