@@ -129,6 +129,7 @@ def compare_groups(
     )
     groups = groups[groups > 0]
     others = [column for column, own in enumerate(evidence.functions) if own.size and column != group]
+    others = _without_copies(dataset, others) if terms is None else others
     _check_groups(by, len(groups), len(others), is_numeric=variables.kind(group) == "numeric")
 
     compared = set(combinations(others, 2)) if terms is None else _given(terms, dataset, group)
@@ -177,6 +178,13 @@ def compare_groups(
     return Comparison(
         by, p_value, frame, groups, heading, method, dataset, {"max_order": max_order, "seed": seed}
     )
+
+
+def _without_copies(dataset: Dataset, columns: list[int]) -> list[int]:
+    """A column that only relabels an earlier one is left out, since each one's terms would stand in for the other's."""
+    codes = dataset.codes[dataset.counts > 0]
+    firsts = {pd.factorize(codes[:, column])[0].tobytes(): column for column in reversed(columns)}
+    return sorted(firsts.values())
 
 
 def _check_groups(by: Hashable, groups: int, others: int, *, is_numeric: bool) -> None:

@@ -220,3 +220,11 @@ def test_a_pooled_model_is_refused_by_name():
     tables = [chain(seed) for seed in range(2)]
     with pytest.raises(ValueError, match="pooled from imputations"):
         hllm.summary(hllm.fit_terms(tables, [("a", "b")]), tables[0])
+
+
+def test_a_copy_of_a_column_does_not_hide_a_difference():
+    a, group, agrees = np.random.default_rng(0).random((3, 600)) < [[0.5], [0.5], [0.8]]
+    table = pd.DataFrame({"a": a, "b": a ^ agrees ^ group, "copy": ~a, "group": group})
+    comparison = hllm.compare_groups(table, by="group")
+    assert comparison.terms["term"].tolist() == [("a", "b")]
+    assert comparison.p_value < 1e-10
