@@ -13,7 +13,7 @@ from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.keywords import FitKeywords
 from jaxhllm.hierarchical.order_factor import LEAST_FACTOR, noise_level, order_factor
 from jaxhllm.hierarchical.path import first_lam
-from jaxhllm.hierarchical.precision import SCORING
+from jaxhllm.hierarchical.precision import FEW_STATES, SCORING
 from jaxhllm.hierarchical.scores import complexity, observed_losses
 from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import optimize
@@ -62,8 +62,15 @@ def keywords_for_choosing(keywords: FitKeywords) -> tuple[FitKeywords, bool]:
 
 
 def folds_of(design: Design, observations: Observations, folds: int, select: str) -> Folds:
+    if _is_cheap(design):
+        return Folds.split(observations, folds, design.options.seed, select)
     enough = max(_FEWEST_SCORED, _ENOUGH_CELLS / max(len(design.encoding.columns), 1))
     return Folds.split(observations, folds, design.options.seed, select, enough)
+
+
+def _is_cheap(design: Design) -> bool:
+    """Where a step is nearly free, more folds are scored, and every lam is tried until the score turns."""
+    return design.encoding.basis.grid_cells <= FEW_STATES and design.encoding.covariates is None
 
 
 def by_held_out_score(
@@ -149,7 +156,12 @@ def _descend(
     held_out = method not in ("bic", "ebic")
     choice = choice.continued(evaluate, first_lams)
     while not _finished(choice, held_out) and (lam := choice.candidates[-1] * _LAM_STEP) >= least:
-        skips = held_out and lam * _LAM_STEP >= least and _is_far_from_best(choice)
+        skips = (
+            held_out
+            and not _is_cheap(choice.state.design)
+            and lam * _LAM_STEP >= least
+            and _is_far_from_best(choice)
+        )
         choice = choice.continued(evaluate, [lam * _LAM_STEP if skips else lam])
         if skips and choice.since_best:
             # The score has turned, so the skipped lam is the last that could be better.
@@ -164,7 +176,7 @@ def _finished(choice: Choice[FitState], held_out: bool) -> bool:
     turned = _HELD_OUT_TURNED if held_out else _CRITERION_TURNED
     if len(choice.candidates) >= _MOST_LAMS or (worse and (turned(choice) or _saturated(choice.state))):
         return True
-    return held_out and _next_gain(choice) < _SMALL_GAIN
+    return held_out and not _is_cheap(choice.state.design) and _next_gain(choice) < _SMALL_GAIN
 
 
 def _back_at_best(choice: Choice[FitState]) -> FitState:

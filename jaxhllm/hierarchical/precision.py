@@ -12,7 +12,7 @@ ROUGH = 25.0
 # A fit that is only scored, so that lams can be compared, has this many times the tolerance.
 SCORING = 100.0
 # Up to this many states a step is nearly free, so the tolerance is far tighter than the objective needs.
-_FEW_STATES = 2**12
+FEW_STATES = 2**12
 _TIGHTEST = 1e-8
 # The flattest curvature is about lam / 2, so the objective is within `tolerance**2 / lam` of its optimum.
 _OBJECTIVE_ERROR = 5e-7
@@ -38,7 +38,7 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     if design.options.tolerance is not None:
         return slack * design.options.tolerance
     basis = design.encoding.basis
-    many_states = basis.grid_cells > _FEW_STATES
+    many_states = basis.grid_cells > FEW_STATES
     has_bins = bool(design.encoding.variables.bins) and basis.is_standardized and lam > 0
     if has_bins and slack == 1:
         # The bins' main effects have long, flat valleys, in which many more steps would gain next to nothing.
@@ -55,11 +55,11 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     if (
         slack == 1
         and design.encoding.covariates
-        and basis.grid_cells * design.data.padded_length <= _FEW_STATES
+        and basis.grid_cells * design.data.padded_length <= FEW_STATES
     ):
         # Only a weak ridge holds the slopes of so few rows, so they need this to be as precise as other weights.
         return _TIGHTEST / 100
-    return _TIGHTEST if slack == 1 else slack * _FLOOR
+    return _TIGHTEST if slack == 1 else min(slack, ROUGH) * _FLOOR
 
 
 def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dtype:
@@ -68,7 +68,7 @@ def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dty
     cells = basis.grid_cells if design.uses_states else design.data.padded_length * basis.features
     if isinstance(design.loss, NodewiseLoss):
         # Tables that share a program must not differ in their dtype.
-        large = cells >= _MANY_CELLS or (basis.is_standardized and basis.grid_cells > _FEW_STATES)
+        large = cells >= _MANY_CELLS or (basis.is_standardized and basis.grid_cells > FEW_STATES)
     else:
         # Under a weak penalty, sums over completions would often take their slow path in float32.
         # With features each row has its states.

@@ -25,7 +25,7 @@ def stated_features(codes, counts, degree):
         powers = np.vander(np.arange(len(shares)), degree + 1, increasing=True)
         orthonormal = np.linalg.qr(powers * np.sqrt(shares)[:, None])[0][:, 1:] / np.sqrt(shares)[:, None]
         features = orthonormal / np.arange(1, degree + 1) ** 1.25
-    return features / np.sqrt(np.sum(shares @ features**2))
+    return features / np.sqrt(max(np.sum(shares @ features**2), 0.5))
 
 
 def stated_optimum(loss, degrees, lam):

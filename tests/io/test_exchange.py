@@ -140,9 +140,10 @@ def test_the_markov_graph(xor_model):
             "weight": np.hypot(strength(0.5), strength(1)),
             "order": 3,
             "impossible": False,
+            "sign": 0,
         }
     )
-    assert graph.edges[a, d] == {"strength": 0, "weight": 0, "order": 2, "impossible": True}
+    assert graph.edges[a, d] == {"strength": 0, "weight": 0, "order": 2, "impossible": True, "sign": 0}
 
 
 def test_the_factor_graph(xor_model):

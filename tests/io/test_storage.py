@@ -126,7 +126,7 @@ def test_every_kind_of_factor_comes_back_bit_for_bit(saved):
 
 
 def test_the_file_holds_all_that_variables_have():
-    assert [field.name for field in dataclasses.fields(Variables)] == [
+    assert [field.name for field in dataclasses.fields(Variables) if field.init] == [
         "names",
         "levels",
         *("kinds", "dtypes", "frequencies", "bins", "rare", "ignored"),
