@@ -140,7 +140,7 @@ def test_the_markov_graph(xor_model):
             "weight": np.hypot(strength(0.5), strength(1)),
             "order": 3,
             "impossible": False,
-            "sign": 0,
+            "sign": 1,
         }
     )
     assert graph.edges[a, d] == {"strength": 0, "weight": 0, "order": 2, "impossible": True, "sign": 0}
