@@ -16,6 +16,8 @@ from jaxhllm.penalties.proximal import NormEstimates, shrinkage, sweep_groups
 _PROX_SWEEPS, _CONE_SWEEPS = 1, 30
 # The bounds on the sweeps of `cautious_prox`.
 _FEWEST_SWEEPS, _MOST_SWEEPS = 2, 30
+# Sweeps that have not settled after this many may be swinging, and are damped.
+_UNDAMPED_SWEEPS = 4
 # The first estimate of a zero group's norm. It is well above zero, since estimates fall faster than they rise.
 NEW_NORM = 1e-3
 
@@ -102,7 +104,8 @@ class GroupNorm(eqx.Module):
             distance, short = last.estimates.norms / step, self.radii * jnp.maximum(-last.excess, 0)
             too_long = self.radii * jnp.maximum(last.excess, 0)
             error = jnp.linalg.norm(too_long + jnp.where(zero, distance, jnp.minimum(short, distance)))
-            return _Progress(last.estimates, last.factors, zero, error, before.sweeps + 1)
+            estimates = _damped(last.estimates, before.estimates, before.sweeps >= _UNDAMPED_SWEEPS)
+            return _Progress(estimates, last.factors, zero, error, before.sweeps + 1)
 
         def unfinished(progress: _Progress) -> Array:
             inaccurate = progress.error > jnp.maximum(accuracy, self.resolution)
@@ -149,3 +152,14 @@ class GroupNorm(eqx.Module):
 
     def _spread(self, per_block: Array, free: ArrayLike) -> Array:
         return jnp.where(self.block < self.blocks, take(per_block, self.block), free)
+
+
+def _damped(new: NormEstimates, old: NormEstimates, wanted: Bool[Array, ""]) -> NormEstimates:
+    """A norm that turns round goes back at most halfway.
+
+    Alike groups, such as those of duplicated columns, all make the same correction at once, and would swing for ever.
+    """
+    change, last_change = jnp.log(new.growth), jnp.log(old.growth)
+    most = jnp.where(wanted & (change * last_change < 0), jnp.abs(last_change) / 2, jnp.inf)
+    growth = jnp.exp(jnp.clip(change, -most, most))
+    return NormEstimates(new.norms * (growth / new.growth), growth)

@@ -1,5 +1,7 @@
 """The solvers on a problem that has nothing to do with log-linear models: an overlapping group lasso."""
 
+from dataclasses import replace
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -54,3 +56,20 @@ def test_running_out_of_steps_is_reported(solver):
     found = regress(X, y, 0.4, 4, solver)
     assert (found.converged, found.steps) == (False, 4)
     assert found.objective <= np.mean(y**2) / 2 + 1e-12
+
+
+def test_the_cautious_proximal_map_matches_cvxpy():
+    groups = Groups.from_lists([*([own, 8] for own in range(8)), [8]])
+    groups = replace(groups, weights=groups.weights.astype(float))
+    penalty = GroupNorm(np.arange(9), groups, jnp.full(9, 0.1), 1e-9, 9)
+    x, zero = jnp.append(jnp.full(8, 0.01), 1.0), jnp.zeros(9)
+    memory = penalty.start_prox(zero)
+    for _ in range(5):
+        point, memory, error = penalty.cautious_prox(x, jnp.array(1.0), memory, zero, jnp.array(1e-8))
+    variable = cp.Variable(9)
+    norms = sum(cp.norm(variable[[own, 8]]) for own in range(8)) + cp.abs(variable[8])
+    cp.Problem(cp.Minimize(cp.sum_squares(variable - np.array(x)) / 2 + 0.1 * norms)).solve(
+        solver=cp.CLARABEL
+    )
+    assert error < 1e-7
+    np.testing.assert_allclose(point, variable.value, atol=1e-4)
