@@ -29,7 +29,7 @@ class Imputations(Sequence[pd.DataFrame]):
 
     frames: tuple[pd.DataFrame, ...]
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    """The counts, weights, strata and clusters: each is a column's name, or has a value for each original row."""
+    """The counts, weights, strata and clusters. Each is a name, or has a value for each original row."""
     declarations: Mapping[str, Any] = field(default_factory=dict)
     """`ordinal`, `nominal`, `numeric`, `ignore` and `impossible`, as they were given."""
     sources: tuple[Int[np.ndarray, " rows"], ...] = ()
