@@ -1,4 +1,4 @@
-"""What a new loss, penalty or solver is built from. docs/extending.md has an example of each."""
+"""What a new loss, penalty or solver is built from. docs/architecture.md has an example of each."""
 
 from jaxhllm.factors.term_arrays import TermArray
 from jaxhllm.losses.base import Loss, NodewiseLoss

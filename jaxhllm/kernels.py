@@ -1,4 +1,4 @@
-"""The library's building blocks, as pure jitted functions. docs/kernels.md describes them."""
+"""The library's building blocks, as pure jitted functions. docs/reference/jax.md describes them."""
 
 from jaxhllm.factors.tensors import AgreementFactors, TableFactors, pack_tables
 from jaxhllm.losses.kernels import energy, log_partition, pseudo_log_likelihood

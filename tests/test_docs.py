@@ -1,29 +1,22 @@
-"""The examples in the manual and the notebooks run."""
+"""The examples in the manual and the notebooks run, and the manual's links lead somewhere."""
 
 import re
-from pathlib import Path
 
-import matplotlib
 import nbclient
 import nbformat
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text("utf-8")
-]
+from docs.examples import PAGES, ROOT, run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
-    matplotlib.use("agg")
-    monkeypatch.chdir(tmp_path)
-    exec(
-        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)),
-        {"__name__": page.stem},
-    )
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```python" in page.read_text("utf-8")],
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
+)
+def test_the_examples_of_a_page_run(page):
+    # The last digits of an output depend on the processor, so it is only checked to be there.
+    assert "```text\n```" not in run(page)
 
 
 @pytest.mark.parametrize(
@@ -33,12 +26,26 @@ def test_a_notebook_runs(notebook, tmp_path):
     nbclient.execute(nbformat.read(notebook, as_version=4), cwd=tmp_path, timeout=300)
 
 
+def leads_somewhere(page, file, anchor):
+    target = page.parent / file if file else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     links = [
-        (page, link)
-        for page in pages
-        for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
+        (page, *link)
+        for page in [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("notebooks/*.ipynb")]
+        for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8"))
     ]
     assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [*ROOT.glob("jaxhllm/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
+    named = {name for file in sources for name in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -1,4 +1,4 @@
-"""A table's rows and their counts, wherever the table keeps them. docs/data.md states the rules."""
+"""A table's rows and their counts, wherever the table keeps them. docs/reference/tables.md states the rules."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Tables whose labels are on their axes and whose cells are counts. docs/data.md states the rules."""
+"""Tables whose labels are on their axes and whose cells are counts. docs/reference/tables.md states the rules."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A CSV file as a table: which of its rows and columns are data. docs/data.md states the rules."""
+"""A CSV file as a table: which of its rows and columns are data. docs/reference/tables.md states the rules."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Each column's kind and levels, or why it is left out. docs/columns.md states the rules."""
+"""Each column's kind and levels, or why it is left out. docs/reference/tables.md states the rules."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace

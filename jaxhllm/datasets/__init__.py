@@ -9,7 +9,7 @@ def anes96() -> pd.DataFrame:
     """944 voters of the 1996 American National Election Study, with nine categorical answers each.
 
     The survey is by the American National Election Studies. This extract is in the public domain, and
-    comes from statsmodels. docs/data.md says how its codes were grouped into levels.
+    comes from statsmodels. docs/reference/tables.md says how its codes were grouped into levels.
 
     >>> anes96().shape
     (944, 9)

@@ -42,7 +42,7 @@ class Summary:
 
     model: Model
     terms: pd.DataFrame
-    """A row for each highest term, the clearest first. docs/findings.md explains the columns."""
+    """A row for each highest term, the clearest first. docs/reference/statistics.md explains the columns."""
     columns: pd.DataFrame
     """Each column's `kind`, its number of `levels`, and in how many observations it is `missing`."""
     formula: str

@@ -1,7 +1,7 @@
 """The keywords that several entries share, declared once for type checkers, editors and `help`.
 
 An entry ends its signature with `**options: Unpack[FitKeywords]`, and is decorated with `lists_keywords`.
-docs/options.md says what each keyword means.
+docs/reference/fitting.md says what each keyword means.
 """
 
 import inspect

@@ -24,7 +24,7 @@ SearchName = Literal["auto", "boundary", "extended", "global"]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What `fit`, `fit_path` and `Problem` take as keywords. See docs/options.md."""
+    """What `fit`, `fit_path` and `Problem` take as keywords. See docs/reference/fitting.md."""
 
     loss: LossName | Loss = "auto"
     parameterization: Parameterization | Literal["auto"] = "auto"

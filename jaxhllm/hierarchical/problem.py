@@ -55,7 +55,7 @@ class Problem(eqx.Module):
         features: Numbers for each row. The table's columns are then labels, whose main effects are linear in them.
         feature_terms: Whether the terms too are linear in the features.
         feature_ridge: The ridge on the main effects' slopes.
-        **options: The loss, the penalty and the other keywords of docs/options.md.
+        **options: The loss, the penalty and the other keywords of docs/reference/fitting.md.
 
     >>> problem = Problem([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 1]], max_order=2)
     >>> problem.terms

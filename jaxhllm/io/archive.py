@@ -1,6 +1,6 @@
 """The file that every kind of model is saved in: a zip of one JSON header and some arrays.
 
-Reading one runs no code from it. docs/files.md describes the format. Every release must open the files in
+Reading one runs no code from it. docs/reference/models.md describes the format. Every release must open the files in
 tests/io/saved, so names in the format can be added to but never changed.
 """
 

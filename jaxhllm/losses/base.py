@@ -1,4 +1,4 @@
-"""What a loss is. docs/extending.md shows how to write one.
+"""What a loss is. docs/architecture.md shows how to write one.
 
 A loss is a function of the model's energies, and knows nothing of terms or weights. A *kernel* computes those
 energies from the weights, and differentiates the loss, both in the weights and in terms that are not yet there.

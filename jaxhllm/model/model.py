@@ -188,7 +188,7 @@ class Model(Distribution):
         write_model(file, self.nodes, self.factors, self.report)
 
     def to_networkx(self, *, factor_nodes: bool = False) -> Any:
-        """The interaction graph. docs/files.md lists its attributes.
+        """The interaction graph. docs/reference/models.md lists its attributes.
 
         Args:
             factor_nodes: Whether each term is a node, joined to its columns. By default columns are joined.

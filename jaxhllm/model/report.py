@@ -95,7 +95,7 @@ class Report:
     extensions: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """A user's own loss, penalty or solver, of which `options` has only the name. They are never saved."""
 
-    # See docs/statistics.md. A figure is None where it has no meaning, or was not worked out.
+    # See docs/reference/statistics.md. A figure is None where it has no meaning, or was not worked out.
     log_likelihood: float | None = None
     """The sum of `log p(row)` over the observations, without a multinomial coefficient."""
     parameters: int | None = None

@@ -1,4 +1,4 @@
-"""Layers for networks. docs/networks.md describes them."""
+"""Layers for networks. docs/reference/jax.md describes them."""
 
 from jaxhllm.model.conditional import ConditionalModel
 from jaxhllm.nn.crf import CRF

@@ -1,4 +1,4 @@
-"""Penalties on the terms of a log-linear model. docs/extending.md shows how to write one."""
+"""Penalties on the terms of a log-linear model. docs/architecture.md shows how to write one."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

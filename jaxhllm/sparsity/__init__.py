@@ -1,4 +1,4 @@
-"""Structured sparsity for any smooth loss. docs/sparsity.md describes it."""
+"""Structured sparsity for any smooth loss. docs/reference/prediction.md describes it."""
 
 import lazy_loader
 

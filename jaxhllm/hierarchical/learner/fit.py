@@ -80,7 +80,7 @@ def fit(
         validation: A table on which to choose lam, in place of folds.
         refit: Whether to fit the terms that were found again with no penalty, as `fit_terms` does.
         progress: Whether to show a progress bar. By default a long fit shows one on a terminal or in a notebook.
-        **options: The loss, the penalty and the other keywords of docs/options.md.
+        **options: The loss, the penalty and the other keywords of docs/reference/fitting.md.
 
     Returns:
         The model. Its `report` says what was chosen and what was proved.

@@ -70,7 +70,8 @@ def multiple_impute(
         strata: The stratum of each row.
         clusters: The cluster of each row.
         progress: Whether to show a progress bar.
-        **options: `seed`, and the other keywords of docs/options.md. `forced` names terms that every fit must have.
+        **options: `seed`, and the other keywords of docs/reference/fitting.md. `forced` names terms that every fit
+            must have.
 
     Returns:
         A sequence of pandas DataFrames, in which observed cells and columns that are left out are as they were.

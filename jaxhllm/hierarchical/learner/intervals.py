@@ -50,7 +50,7 @@ def bootstrap_marginal(
         confidence: The coverage of the intervals.
         resamples: How many resamples to fit.
         counts: As in `fit`, and so are `weights`, `strata`, `clusters` and `progress`.
-        **options: The keywords of docs/options.md.
+        **options: The keywords of docs/reference/fitting.md.
 
     Returns:
         The `probability`, `standard_error`, `lower` and `upper` of each cell.

@@ -53,7 +53,7 @@ def fit_path(
         strata: The stratum of each row, as in `fit`.
         clusters: The cluster of each row, as in `fit`.
         progress: Whether to show a progress bar. By default a long fit shows one on a terminal or in a notebook.
-        **options: The loss, the penalty and the other keywords of docs/options.md.
+        **options: The loss, the penalty and the other keywords of docs/reference/fitting.md.
 
     Returns:
         The models. `path[i]` is the one at `lams[i]`.
@@ -96,7 +96,7 @@ def sweep(
         strata: The stratum of each row, as in `fit`.
         clusters: The cluster of each row, as in `fit`.
         progress: Whether to show a progress bar.
-        **options: The keywords of docs/options.md. Here `devices` divides each batch, and not the rows.
+        **options: The keywords of docs/reference/fitting.md. Here `devices` divides each batch, and not the rows.
 
     Returns:
         The models. `path[i]` is the one at `lams[i]`.

@@ -66,7 +66,7 @@ def bootstrap_terms(
         strata: The stratum of each row. Each is halved separately.
         clusters: The cluster of each row. Clusters stay whole.
         progress: Whether to show a progress bar.
-        **options: The loss, the penalty and the other keywords of docs/options.md.
+        **options: The loss, the penalty and the other keywords of docs/reference/fitting.md.
 
     Returns:
         Each `term` with its `order` and the `frequency` of its selection, most frequent first.
