@@ -25,6 +25,8 @@ AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _ORDER_COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#d55e00")
 SIGN_COLOURS = {1: "#0072b2", -1: "#d55e00", 0: GREY}
+# From clearly negative to clearly positive.
+SHADES = (SIGN_COLOURS[-1], "#f3c29c", "#e5e7eb", "#a3cce6", SIGN_COLOURS[1])
 _LONGEST_LABEL = 60
 _LONGEST_TERM = 64
 # In points.
@@ -65,6 +67,13 @@ def size_of(ax: Axes) -> Float[np.ndarray, " 2"]:
 
 def order_colour(order: int) -> str:
     return _ORDER_COLOURS[(order - 2) % len(_ORDER_COLOURS)]
+
+
+def signed_colours(limit: float) -> dict[str, Any]:
+    """The keywords that shade an image from orange at `-limit` to blue at `limit`."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    return {"cmap": LinearSegmentedColormap.from_list("signs", SHADES, 255), "vmin": -limit, "vmax": limit}
 
 
 def order_legend(ax: Axes, orders: Iterable[int], **style: Any) -> None:

@@ -110,7 +110,7 @@ def draw(variables: Variables, positions: Sequence[int], component: Component, a
         if as_curves:
             _curves(panel, across, table[..., place], limit)
         else:
-            colours = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
+            colours = canvas.signed_colours(limit)
             panel.pcolormesh(across.edges, others[0].edges, table[..., place].T, **colours)
             _scale(panel, panel.yaxis, others[0])
         _scale(panel, panel.xaxis, across)

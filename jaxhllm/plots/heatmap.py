@@ -29,7 +29,7 @@ _BESIDE_COLOUR_BAR = 0.8
 
 
 def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: Axes | None = None) -> Axes:
-    """Draw a term's sum-to-zero table of log-potentials. Red cells are favoured, and blue ones avoided.
+    """Draw a term's sum-to-zero table of log-potentials. Blue cells are favoured, and orange ones avoided.
 
     A term with a numeric column, or with an ordinal one of limited degree, is drawn over that column's own units:
     as a curve for each level of a nominal partner, or as a surface. Further columns get panels.
@@ -73,7 +73,7 @@ def term(model: Model, term: Sequence[Hashable] | Hashable, *, ax: Axes | None =
         size = canvas.size_of(ax) * (_BESIDE_COLOUR_BAR, 1)
 
     limit = np.abs(table).max() or 1
-    image = ax.imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+    image = ax.imshow(grid, aspect="auto", interpolation="nearest", **canvas.signed_colours(limit))
     ax.figure.colorbar(image, ax=ax, label="log-potential", aspect=25).outline.set_visible(False)
     ax.spines[:].set_visible(False)
     ax.grid(False)
@@ -144,5 +144,5 @@ def _write_numbers(ax: Axes, grid: Float[np.ndarray, "rows columns"], limit: flo
     decimals = int(np.clip(1 - np.floor(np.log10(limit)) + (limit >= 1), 0, 4))
     for row, column in np.argwhere(np.isfinite(grid)).tolist():
         value = grid[row, column]
-        colour = "white" if abs(value) > 0.6 * limit else "black"
+        colour = "white" if abs(value) > 0.8 * limit else "black"
         ax.text(column, row, f"{value:z.{decimals}f}", ha="center", va="center", size=FONT_SIZE - 1, c=colour)

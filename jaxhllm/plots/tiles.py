@@ -20,7 +20,7 @@ from jaxhllm.factors.tensors import expand
 from jaxhllm.model.model import Model
 from jaxhllm.model.queries import Columns, distinct_positions
 from jaxhllm.plots import canvas
-from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, GREY, LINE_HEIGHT, SIGN_COLOURS
+from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, GREY, LINE_HEIGHT, SHADES
 from jaxhllm.plots.placement import spaced
 from jaxhllm.statistics.design_effects import margin_design_effect
 from jaxhllm.statistics.sample import margin_of
@@ -34,7 +34,6 @@ _PARTS, _MOST_LEVELS = 4, {1: 12, 2: 12, 3: 7, 4: 4}
 # As shares of the picture: between the levels of the first two columns, and of the others.
 _OUTER_GAP, _INNER_GAP = 0.025, 0.006
 _CUTS = (-4, -2, 2, 4)
-_SHADES = (SIGN_COLOURS[-1], "#f3c29c", "#e5e7eb", "#a3cce6", SIGN_COLOURS[1])
 _SHADE_NAMES = ("below -4", "-4 to -2", "-2 to 2", "2 to 4", "above 4")
 _SIDES = ("top", "left", "bottom", "right")
 
@@ -102,7 +101,7 @@ def draw_mosaic(dataset: Dataset, columns: Columns | None, model: Model | None, 
     boxes = _tiles(observed)
     (left, top), (right, bottom) = boxes[-1].reshape(-1, 2, 2).transpose(1, 2, 0)
     corners = np.transpose([[left, top], [right, top], [right, bottom], [left, bottom]], (2, 0, 1))
-    shades = np.take(_SHADES, np.searchsorted(_CUTS, residuals.ravel()))
+    shades = np.take(SHADES, np.searchsorted(_CUTS, residuals.ravel()))
     ax.add_collection(
         PolyCollection(list(corners), facecolors=shades, edgecolors="#374151", lw=0.4, clip_on=False)
     )
@@ -118,7 +117,7 @@ def draw_mosaic(dataset: Dataset, columns: Columns | None, model: Model | None, 
     against = "independence" if model is None else "the model"
     keys = [
         Patch(fc=shade, ec="#374151", lw=0.4, label=name)
-        for shade, name in zip(_SHADES, _SHADE_NAMES, strict=True)
+        for shade, name in zip(SHADES, _SHADE_NAMES, strict=True)
     ]
     title = f"Pearson residual\nfrom {against}"
     if left_out := np.average(dataset.codes[:, keep].min(axis=1) == MISSING, weights=dataset.counts):

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
+from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
 import jaxhllm as hllm
@@ -18,6 +19,7 @@ from jaxhllm import plots
 from jaxhllm.data.variables import Variables
 from jaxhllm.factors.tensors import pack_tables
 from jaxhllm.model.report import Selection
+from jaxhllm.plots.canvas import SIGN_COLOURS
 from jaxhllm.plots.placement import route
 from tests.io.test_storage import REPORT
 
@@ -209,6 +211,14 @@ def test_every_cell_of_a_term_lies_at_its_labels(order):
             lines += nearest(labels, (column, row)[axis], axis).split("\n")
         state = dict(line.split(" = ") for line in lines)
         assert grid[row, column] == pytest.approx(table[tuple(int(state[name]) for name in names)])
+
+
+def test_a_term_has_the_colours_that_signs_have_in_a_graph():
+    image = plots.term(model_of("ab", [((0, 1), SIGNS)]), ("a", "b")).images[0]
+    assert [to_hex(colour) for colour in image.to_rgba(image.get_array())[0]] == [
+        SIGN_COLOURS[1],
+        SIGN_COLOURS[-1],
+    ]
 
 
 def test_a_term_with_many_levels_stays_legible():
