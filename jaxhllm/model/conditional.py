@@ -40,6 +40,8 @@ _EXACT_CELLS = 2**19
 _ENUMERATION_SPEED = 64
 # With this many Gibbs chains a probability has a standard error of at most 0.045.
 CHAINS, SWEEPS = 128, 30
+# A log-probability is mostly averaged over examples, so each gets fewer.
+_ANNEALED_CHAINS = 8
 # For a mode, the chains run on the distribution raised to this power, which has the same mode but more mass there.
 _SHARPNESS = 4.0
 # Missing labels are drawn beside the observed ones, which hold the chain near where it belongs.
@@ -117,23 +119,38 @@ class AbstractConditional(eqx.Module):
             self.variables, (main_factors(self._main_effects(features)), *self._factors(features)), NO_FIT
         )
 
-    @jit
+    @partial(jit, static_argnames=("chains", "sweeps"))
     def log_prob(
-        self, features: Features, labels: Labels, *, key: PRNGKeyArray | None = None
+        self,
+        features: Features,
+        labels: Labels,
+        *,
+        key: PRNGKeyArray | None = None,
+        chains: int = _ANNEALED_CHAINS,
+        sweeps: int = SWEEPS,
     ) -> Float[Array, ""]:
-        """The log-probability of the observed labels. Unless `exact`, it is `pseudo_log_prob`.
+        """The log-probability of the observed labels.
+
+        Unless `exact`, it is estimated by annealed importance sampling. That is too slow for training, so where
+        it is differentiated `pseudo_log_prob` takes its place, in the value and the gradient.
 
         Args:
             features: Those of one example.
             labels: A code for each label. Where it is -1, the label is summed over.
-            key: As in `pseudo_log_prob`.
+            key, chains, sweeps: The annealed chains that estimate the answer, unless `exact`.
 
         Returns:
             A scalar, in nats.
         """
-        if not self.exact:
-            return self.pseudo_log_prob(features, labels, key=key)
         features, (codes, valid) = jnp.asarray(self._features(features)), self._codes(labels)
+        if not self.exact:
+            fixed, at = jax.lax.stop_gradient((self, features))
+            whole, free = jax.lax.map(
+                lambda given: fixed._log_weight(at, given, _key(key, at), chains, sweeps),
+                jnp.stack([codes, jnp.full_like(codes, MISSING)]),
+            )
+            estimate = jnp.where(valid, jnp.minimum(whole - free, 0), jnp.nan)
+            return _trained_by(estimate, self.pseudo_log_prob(features, labels, key=key))
         if self.inference == "elimination":
             return jnp.where(valid, self._traceable(features).log_prob(codes, incomplete=True), jnp.nan)
         sizes, energies = self.variables.sizes, self._state_energies(features)
@@ -255,6 +272,32 @@ class AbstractConditional(eqx.Module):
         model = self._traceable(jnp.asarray(self._features(features)))
         return model.sample(key, 1, self._given(given), sweeps=None if self.exact else sweeps)[0]
 
+    def _log_weight(
+        self, features: Array, given: Array, key: PRNGKeyArray, chains: int, sweeps: int
+    ) -> Array:
+        """The log of the summed weight of the states that agree with `given`, as the terms are turned on."""
+        effects, terms = self._main_effects(features), Model(self.variables, self._factors(features), NO_FIT)
+
+        def at(power: Array | float) -> Traceable:
+            scaled = jax.tree.map(lambda weights: power * weights, terms).factors
+            return Model(self.variables, (main_factors(effects), *scaled), NO_FIT).traceable
+
+        def advance(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            states, logs = carry
+            own = jax.random.fold_in(key, step)
+            states = at((step / sweeps).astype(logs.dtype)).sample(own, chains, given, sweeps=1, start=states)
+            mains = effects[np.arange(len(given))[None], states].sum(axis=1)
+            return states, logs + (at(1.0).energy(states) - mains) / sweeps
+
+        def annealed() -> Array:
+            levels, codes = np.arange(effects.shape[1])[None], given[:, None]
+            allowed = (levels < np.array(self.variables.sizes)[:, None]) & ((codes < 0) | (codes == levels))
+            start = jnp.zeros((chains, len(given)), jnp.int32), jnp.zeros(chains, effects.dtype)
+            logs = jax.lax.fori_loop(0, sweeps, advance, start)[1]
+            return jax.nn.logsumexp(effects, axis=1, where=allowed).sum() + jax.nn.logmeanexp(logs)
+
+        return jax.lax.cond(unvmap_any(jnp.any(given == MISSING)), annealed, lambda: at(1.0).energy(given))
+
     def _climbed(self, features: Array, codes: Array, given: Array | None) -> Int[Array, " labels"]:
         """Change the one label that gains most, until none does (iterated conditional modes)."""
         fixed, features = jax.lax.stop_gradient((self, features))
@@ -348,6 +391,15 @@ class ConditionalModel(AbstractConditional):
         weights, structure = jax.tree.flatten(self.intercept.factors)
         pairs = zip(weights, self.term_slopes, strict=True)
         return jax.tree.unflatten(structure, [own + _scaled(features, slopes) for own, slopes in pairs])
+
+
+@jax.custom_jvp
+def _trained_by(score: Array, surrogate: Array) -> Array:
+    """The score, or the surrogate wherever it is differentiated. The compiler drops whichever is not used."""
+    return score
+
+
+_trained_by.defjvp(lambda values, tangents: (values[1], tangents[1]))
 
 
 def _scaled(features: Any, slopes: AnyArray) -> Any:

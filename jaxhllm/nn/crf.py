@@ -40,7 +40,7 @@ class CRF(AbstractConditional):
         max_order: The most labels in a term. By default the layer starts with all pairs, and may grow to any order.
         terms: Those to start with, in place of all up to `max_order`. Their sub-terms are added.
         feature_terms: Whether the terms too are linear in the features.
-        method: "auto" is exact where that is quick, and otherwise uses the pseudo-likelihood and Gibbs sampling.
+        method: "auto" is exact where that is quick, and otherwise trains by the pseudo-likelihood and samples.
             "exact" and "approximate" insist on one way.
         parameterization, penalty, order_factor, ridge: As in `jaxhllm.fit`. The layer has no rows to
             standardise by.

@@ -114,6 +114,26 @@ def test_draws_and_estimates_follow_the_distribution(method):
     assert score == pytest.approx(np.average(observed, weights=np.exp(logs[completions])), abs=0.05)
 
 
+def test_an_approximate_layer_estimates_the_log_probability_and_trains_by_the_pseudo_likelihood():
+    head = random_head(sizes=(2, 3, 2), max_order=3, method="approximate")
+    (states, logs), labels = log_joint(head), np.array([1, 2, 0])
+
+    @jax.jit
+    def answers(head):
+        rows = np.array([labels, [1, -1, 0], [1, 3, 0]])
+        scores = jax.vmap(lambda row: head.log_prob(FEATURES, row, chains=2000))(rows)
+        return scores, jax.value_and_grad(hllm.nn.CRF.log_prob)(head, FEATURES, labels)
+
+    scores, (value, slope) = answers(head)
+    agree = (states[:, 0] == 1) & (states[:, 2] == 0)
+    np.testing.assert_allclose(scores, [logs[agree][2], logsumexp(logs[agree]), np.nan], atol=0.03)
+    assert value == pytest.approx(sum(pseudo_of(states, logs, labels)))
+    assert abs(value - logs[agree][2]) > 0.2
+    shifted = eqx.tree_at(lambda head: head.weights, head, head.weights + 1e-6)
+    rise = sum(pseudo_of(*log_joint(shifted), labels)) - value
+    assert slope.weights.sum() == pytest.approx(rise / 1e-6, rel=1e-4)
+
+
 def test_a_wide_layer_falls_back_and_is_exact_again_once_sparse():
     head = hllm.nn.CRF([2] * 24, 2, key=KEY)
     assert not head.exact
