@@ -145,7 +145,7 @@ def _mosaics(found: Summary, dataset: Dataset) -> Iterator[str]:
         # A term can be fitted through other terms although no row has all its columns.
         if dataset.counts @ (dataset.codes[:, [*map(dataset.variables.position, term)]].min(axis=1) >= 0):
             yield _figure(
-                draw_mosaic(dataset, list(term), None, None),
+                draw_mosaic(dataset, list(term), found.model, None, independent=True),
                 f"{canvas.term_text(term)}. A tile's area is its number of rows. Blue tiles are more common than if "
                 "these columns were unrelated, and orange ones less. The other columns are not held fixed here.",
             )

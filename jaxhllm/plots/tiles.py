@@ -33,6 +33,8 @@ MAX_COLUMNS = 4
 _PARTS, _MOST_LEVELS = 4, {1: 12, 2: 12, 3: 7, 4: 4}
 # As shares of the picture: between the levels of the first two columns, and of the others.
 _OUTER_GAP, _INNER_GAP = 0.025, 0.006
+# Where counts stand for more incomplete observations than this, several share a draw.
+_MOST_DRAWS = 2**18
 _CUTS = (-4, -2, 2, 4)
 _SHADE_NAMES = ("below -4", "-4 to -2", "-2 to 2", "2 to 4", "above 4")
 _SIDES = ("top", "left", "bottom", "right")
@@ -52,8 +54,8 @@ def mosaic(
 ) -> Axes:
     """Draw each cell as a tile whose area is its count, shaded by its Pearson residual.
 
-    Blue tiles hold more observations than expected, and orange ones fewer. Rows with a gap in these columns are left
-    out, and a survey's residuals are divided by the root of its design effect.
+    Blue tiles hold more observations than expected, and orange ones fewer. Gaps are drawn from the model, or
+    without one left out. A survey's residuals are divided by the root of its design effect.
 
     Args:
         table: The rows, in any form that `fit` takes.
@@ -83,14 +85,23 @@ def mosaic(
     return draw_mosaic(dataset, columns, model, ax)
 
 
-def draw_mosaic(dataset: Dataset, columns: Columns | None, model: Model | None, ax: Axes | None) -> Axes:
+def draw_mosaic(
+    dataset: Dataset,
+    columns: Columns | None,
+    model: Model | None,
+    ax: Axes | None,
+    *,
+    independent: bool = False,
+) -> Axes:
+    """With `independent`, the model only fills the gaps."""
+    independent = independent or model is None
     variables = dataset.variables
     keep = distinct_positions(variables, variables.names if columns is None else columns)
     if len(keep) > MAX_COLUMNS:
         raise ValueError(
             f"A mosaic of {len(keep)} columns cannot be read. Name up to {MAX_COLUMNS} in columns=."
         )
-    observed, expected, levels = _counts(dataset, keep, model)
+    observed, expected, levels = _counts(dataset, keep, model, independent=independent)
     with np.errstate(divide="ignore", invalid="ignore"):
         residuals = np.where(observed == expected, 0, (observed - expected) / np.sqrt(expected))
 
@@ -114,7 +125,7 @@ def draw_mosaic(dataset: Dataset, columns: Columns | None, model: Model | None, 
     for depth, name in enumerate(variables.named(keep)):
         _label_side(ax, depth, name, levels[depth], boxes[depth])
 
-    against = "independence" if model is None else "the model"
+    against = "independence" if independent else "the model"
     keys = [
         Patch(fc=shade, ec="#374151", lw=0.4, label=name)
         for shade, name in zip(SHADES, _SHADE_NAMES, strict=True)
@@ -132,20 +143,28 @@ def draw_mosaic(dataset: Dataset, columns: Columns | None, model: Model | None, 
 
 
 def _counts(
-    dataset: Dataset, keep: list[int], model: Model | None
+    dataset: Dataset, keep: list[int], model: Model | None, *, independent: bool
 ) -> tuple[np.ndarray, np.ndarray, list[list[str]]]:
     """The observed and expected counts, as simple random sampling would weigh them, and the labels of their levels."""
     variables, codes = dataset.variables, dataset.codes.T[keep]
-    observed = margin_of(codes, dataset.counts, [variables.sizes[column] for column in keep])
+    sizes = [variables.sizes[column] for column in keep]
+    observed = margin_of(codes, dataset.counts, sizes)
     if not (total := observed.sum()):
         raise ValueError(
             "No row has all of these columns, so there is nothing to draw. Choose fewer columns."
         )
+    effect = 1.0
+    if model is not None and (gaps := (codes.min(axis=0) == MISSING) & (dataset.counts > 0)).any():
+        # Rows without gaps are no fair sample where the chance of a gap depends on other cells.
+        drawn, counts = _completed(model, dataset.codes[gaps], dataset.counts[gaps])
+        observed = observed + margin_of(drawn.T[keep], counts, sizes)
+        # Drawn cells repeat the model, so they are no evidence against independence.
+        effect, total = observed.sum() / total if independent else 1.0, observed.sum()
     margins = [
         np.moveaxis(observed, axis, 0).reshape(size, -1).sum(axis=1) / total
         for axis, size in enumerate(observed.shape)
     ]
-    if model is None:
+    if model is None or independent:
         shares = prod(np.ix_(*margins))
     else:
         shares = model.marginal(list(variables.named(keep))).to_numpy().reshape(observed.shape)
@@ -153,14 +172,22 @@ def _counts(
         _merged(variables, column, margin, len(keep)) for column, margin in zip(keep, margins, strict=True)
     ]
     matrices = [1.0 * (np.arange(len(names))[:, None] == groups) for groups, names in merged]
-    effect = 1.0
     if dataset.survey is not None:
         grouped = [np.append(groups, MISSING)[own] for (groups, _), own in zip(merged, codes, strict=True)]
-        effect = margin_design_effect(dataset.survey, np.array(grouped)).mean
+        effect *= margin_design_effect(dataset.survey, np.array(grouped)).mean
     observed, expected = (
         np.asarray(expand(part / effect, matrices)) for part in (observed, total * np.asarray(shares))
     )
     return observed, expected, [names for _, names in merged]
+
+
+def _completed(
+    model: Model, codes: Int[np.ndarray, "rows variables"], counts: Float[np.ndarray, " rows"]
+) -> tuple[Int[np.ndarray, "draws variables"], Float[np.ndarray, " draws"]]:
+    """A completion for each observation of these rows, and the count that each stands for."""
+    copies = np.ceil(counts * min(1, _MOST_DRAWS / counts.sum())).astype(np.int64)
+    rows = model.variables.decode(np.repeat(codes, copies, axis=0))
+    return model.encode(model.impute(rows, draw=True, seed=0)), np.repeat(counts / copies, copies)
 
 
 def _merged(

@@ -109,6 +109,16 @@ def test_a_mosaic_merges_numbers_and_rare_labels_and_counts_gaps():
     )
 
 
+def test_gaps_that_depend_on_another_cell_shade_no_tile_of_the_right_model():
+    model, random = model_of("abc", [([0, 1], SIGNS), ([1, 2], SIGNS)]), np.random.default_rng(0)
+    table = model.sample(4000, seed=0)
+    table["b"] = table["b"].mask((table["c"] == table["c"][0]) & (random.random(4000) < 0.7))
+    cells = table.value_counts(dropna=False).reset_index()
+    for rows, counts, shaded in [(table, None, False), (cells, "count", False), (table.dropna(), None, True)]:
+        tiles = plots.mosaic(rows, ["a", "b"], model=model, counts=counts).collections[0]
+        assert (len(np.unique(tiles.get_facecolors(), axis=0)) > 1) == shaded
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
