@@ -116,6 +116,18 @@ def test_the_design_informs_the_draws_and_goes_on_to_the_fit(whole):
     assert model.marginal("vote")["Dole"] == pytest.approx(truth, abs=0.03)
 
 
+def test_drawn_cells_are_as_alike_within_many_clusters_as_observed_ones():
+    random, town = np.random.default_rng(0), np.arange(1500) // 15
+    y = random.normal(size=100)[town] + random.normal(size=1500) > 0
+    whole = pd.DataFrame({"x": random.integers(2, size=1500), "y": y, "town": town})
+    drawn = hllm.multiple_impute(
+        whole.assign(y=whole["y"].mask(random.random(1500) < 0.4)), 5, clusters="town"
+    )
+    spreads = [frame["y"].astype(float).groupby(town).mean().var() for frame in (whole, *drawn)]
+    # Draws that ignored the towns would leave about half.
+    assert np.mean(spreads[1:]) == pytest.approx(spreads[0], rel=0.12)
+
+
 def test_numbers_keep_their_spread_and_unused_levels_stay_unused():
     random = np.random.default_rng(0)
     x = random.normal(size=500)

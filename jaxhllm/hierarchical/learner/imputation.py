@@ -16,13 +16,14 @@ from jaxhllm.data.columns import COUNTS
 from jaxhllm.data.counted_rows import column_that_holds, read_rows
 from jaxhllm.data.counts import amounts, are_whole, row_values
 from jaxhllm.data.declarations import Declarations, KindKeywords
+from jaxhllm.data.design_columns import with_design_columns
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.frames import as_frame, with_columns
 from jaxhllm.data.imputations import Imputations
-from jaxhllm.data.observations import Observations, renumbered
+from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike
-from jaxhllm.data.table import CountsLike, Dataset, TableLike, with_frequencies
-from jaxhllm.data.variables import MANY_LEVELS, MISSING, Variables, distinct_labels
+from jaxhllm.data.table import CountsLike, Dataset, TableLike
+from jaxhllm.data.variables import MISSING, Variables, distinct_labels
 from jaxhllm.factors.constraints import as_factors
 from jaxhllm.factors.tensors import ImpossibleCells
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
@@ -41,8 +42,6 @@ MAX_IMPUTATIONS = 10_000
 _MOST_DRAWS = 2**20
 # Draws that start from the same chain of EM go on for this many sweeps.
 _SWEEPS_APART = 4
-# Unequal weights enter the model as this many groups.
-_WEIGHT_GROUPS = 4
 
 
 @lists_keywords
@@ -106,7 +105,7 @@ def multiple_impute(
 
     completions = []
     with working_in(settings.dtype), Progress(m, shown=progress) as bar:
-        dataset = _with_design_columns(replace(dataset, codes=rows.codes))
+        dataset = with_design_columns(replace(dataset, codes=rows.codes))
         for draws in _draws(
             RelaxedFit.of(dataset, options, len(rows.variables)), m, dataset, rows.drawn, random
         ):
@@ -190,34 +189,6 @@ class _Rows:
             )
         columns = complete_columns(self.variables, frame, self.gaps[source], codes, random, {})
         return with_columns(frame, frame, columns), source
-
-
-def _with_design_columns(dataset: Dataset) -> Dataset:
-    """With columns for the clusters or else the strata, and for the weights.
-
-    The gaps may depend on the design, and an analysis needs the likeness within clusters to be kept. Given their
-    cluster's column the observations are independent, so they are then resampled one by one.
-    """
-    if (survey := dataset.survey) is None:
-        return dataset
-    groups, columns = np.zeros_like(survey.stratum), {}
-    if survey.cluster is not None and survey.cluster.max() < MANY_LEVELS:
-        groups, survey = survey.cluster, replace(survey, cluster=None)
-    elif survey.stratum.max() < MANY_LEVELS:
-        groups = survey.stratum
-    columns["design", "group"] = groups
-    if pd.Series(survey.weight).groupby(groups).nunique().max() > 1:
-        cuts = np.quantile(survey.weight, np.arange(1, _WEIGHT_GROUPS) / _WEIGHT_GROUPS)
-        columns["design", "weight"] = renumbered(np.searchsorted(cuts, survey.weight))
-    columns = {name: values for name, values in columns.items() if values.any()}
-    codes, old = np.full((len(dataset.counts), len(columns)), MISSING, np.int16), dataset.variables
-    for place, values in enumerate(columns.values()):
-        codes[survey.row, place] = values
-    levels = (*old.levels, *(tuple(range(values.max() + 1)) for values in columns.values()))
-    variables = replace(old, names=(*old.names, *columns), levels=levels)
-    return with_frequencies(
-        replace(dataset, variables=variables, codes=np.hstack([dataset.codes, codes]), survey=survey)
-    )
 
 
 def _draws(
