@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxhllm.data.bins import Bins
-from jaxhllm.data.codes import may_be_codes
+from jaxhllm.data.codes import may_be_codes, skips_numbers
 from jaxhllm.data.cuts import FEWEST_IN_BIN, bin_starts, number_of_bins
 from jaxhllm.data.identifiers import are_serial_numbers, is_id_name, is_row_names
 from jaxhllm.data.label_order import plain_order
@@ -48,6 +48,7 @@ class Reading(NamedTuple):
     bins: Bins | None = None
     rare: RareLabels | None = None
     may_be_codes: bool = False
+    skips_numbers: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +132,9 @@ def read_column(
         return _ordinal(tally, None)
     many = len(tally.labels) > MAX_NOMINAL_NUMBERS or tally.hardly_repeats
     if many and not tally.is_categorical and tally.scale is not None:
+        doubtful = tally.is_whole and may_be_codes(tally.name, tally.numbers, tally.observations)
         return _numeric(tally, few_bins)._replace(
-            may_be_codes=tally.is_whole and may_be_codes(tally.name, tally.numbers, tally.observations)
+            may_be_codes=doubtful, skips_numbers=doubtful and skips_numbers(tally.numbers, tally.observations)
         )
     return _merged(tally) if tally.has_many_labels or tally.hardly_repeats else nominal(tally)
 

@@ -81,7 +81,8 @@ def read_table(
         found.ignored[guessed] = COUNTS
     dataset = with_frequencies(_encoded(found.variables(gaps), found.columns, kept, incomplete))
     ranks = {place: _ranks(found.columns[place], kept) for place in found.as_codes}
-    if codes := list(find_codes(dataset.variables, dataset.codes, found.observations, ranks)):
+    skipping = [place for place in ranks if found.readings[place].skips_numbers]
+    if codes := list(find_codes(dataset.variables, dataset.codes, found.observations, ranks, skipping)):
         for place in codes:
             found.readings[place] = found.as_codes[place]
         dataset = with_frequencies(_encoded(found.variables(gaps), found.columns, kept, incomplete))

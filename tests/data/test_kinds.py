@@ -151,6 +151,14 @@ def test_whole_numbers_are_codes_if_their_order_says_nothing(values, missing):
     assert read(table, numeric="v").variables.kinds[1] == "numeric"
 
 
+def test_numbers_that_skip_are_codes_unless_something_follows_their_order():
+    random = np.random.default_rng(0)
+    branches = random.choice(np.arange(100, 1000), 30, replace=False)
+    table = pd.DataFrame({"branch": random.choice(branches, N), "v": random.integers(100, 130, N)})
+    assert read(table).variables.kinds == ("nominal", "numeric")
+    assert read(table.assign(y=table["branch"] + random.normal(0, 900, N))).variables.kinds[0] == "numeric"
+
+
 def test_a_spike_at_zero_makes_no_codes():
     visits = RNG.geometric(0.15, N) * (PETS["pet"] == "cat")
     assert read(PETS.assign(visits=visits)).variables.kinds[1] == "numeric"
