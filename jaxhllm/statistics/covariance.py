@@ -1,6 +1,6 @@
 """The sampling covariance of unpenalised estimates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,9 +69,9 @@ def of_incomplete_rows(
 
 
 def of_large_fit(
-    sample: Sample, coding: Coding, tables: Mapping[Term, Component]
+    sample: Sample, coding: Coding, tables: Mapping[Term, Component], left_open: Sequence[np.ndarray]
 ) -> tuple[Uncertainty, Float[np.ndarray, " parameters"]] | None:
-    """For a fit whose face was not found. Only the cells of terms in which no row is seen count as undetermined.
+    """For a fit whose face was not found. Undetermined are the directions `left_open`, and empty cells of terms.
 
     It also gives the Newton step to the root of the scores, which is the estimate that has this covariance.
     """
@@ -80,7 +80,7 @@ def of_large_fit(
     found = derivatives(sample, coding, tables)
     if found is None:
         return None
-    undetermined = np.hstack([split_rank(found.information)[1], open_directions(sample, coding)])
+    undetermined = np.hstack([split_rank(found.information)[1], open_directions(sample, coding), *left_open])
     free = np.arange(coding.count)
     if undetermined.size:
         # One parameter is held fixed for each direction.

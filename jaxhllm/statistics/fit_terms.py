@@ -30,6 +30,7 @@ from jaxhllm.statistics.covariance import Uncertainty
 from jaxhllm.statistics.existence import Face, find_face, zero_margin
 from jaxhllm.statistics.first_order import minimise
 from jaxhllm.statistics.goodness_of_fit import with_goodness_of_fit_test
+from jaxhllm.statistics.margin_faces import margins_without_maximum
 from jaxhllm.statistics.newton import MAX_STEPS, independence, log_likelihood, maximise, score
 from jaxhllm.statistics.pooling import pooled
 from jaxhllm.statistics.sample import FittedSample, Sample, all_states, energies
@@ -255,14 +256,17 @@ def _by_newton(design: Design, sample: Sample, coding: Coding) -> tuple[Tables, 
 def _by_solver(design: Design, sample: Sample, coding: Coding) -> tuple[Tables, Report, str | None]:
     """For incomplete rows and large models, with the library's first-order solvers."""
     (tables, report), sizes = minimise(design, sample, coding), sample.variables.sizes
-    cause = _zero_margin_cause(sample, coding)
+    by_face = sample.loss == "exact" and affordable(sample, coding)
+    margins = {} if by_face else margins_without_maximum(sample, coding)
+    cause = _zero_margin_cause(sample, coding) or (
+        _margin_cause(sample, margins) if sample.complete else None
+    )
     full_table = len(sample.counts) == prod(sizes) and sample.complete
     report = replace(report, maximum_exists=False if cause else (full_table or None))
     # Without a rank, the number of parameters is known only where nothing can be redundant.
     parameters, uncertainty = None if coding.ising or sample.impossible else coding.count, None
-    by_face = sample.loss == "exact" and affordable(sample, coding)
     if not by_face and (report.converged or report.optimality < _NEAR_LIMIT):
-        tables, uncertainty = _with_uncertainty(sample, coding, tables)
+        tables, uncertainty = _with_uncertainty(sample, coding, tables, list(margins.values()))
         report = replace(report, covariance=uncertainty and uncertainty.packed(coding))
     if sample.loss == "exact" and sample.complete:
         energy = energies(tables.items(), sample.codes)
@@ -277,15 +281,17 @@ def _by_solver(design: Design, sample: Sample, coding: Coding) -> tuple[Tables, 
         if report.maximum_exists is False:
             cause = cause or "the fitted counts of some cells without complete rows tend to zero"
     elif not cause and not sample.complete:
-        cause = _zero_margin_cause(sample, coding, gaps=False)
+        cause = _zero_margin_cause(sample, coding, gaps=False) or _margin_cause(sample, margins)
     if sample.loss == "exact":
         report = replace(report, **_goodness(sample, report, parameters, None, uncertainty))
     return tables, report, cause
 
 
-def _with_uncertainty(sample: Sample, coding: Coding, tables: Tables) -> tuple[Tables, Uncertainty | None]:
+def _with_uncertainty(
+    sample: Sample, coding: Coding, tables: Tables, left_open: Sequence[np.ndarray]
+) -> tuple[Tables, Uncertainty | None]:
     """Gibbs EM leaves the noise of its last draws in the tables, so a Newton step with more draws takes it out."""
-    uncertainty, step = covariance.of_large_fit(sample, coding, tables) or (None, None)
+    uncertainty, step = covariance.of_large_fit(sample, coding, tables, left_open) or (None, None)
     if step is None or sample.complete or sample.loss == "exact" or np.abs(step).max() > _LONGEST_STEP:
         return tables, uncertainty
     changes = coding.tables(step)
@@ -335,6 +341,11 @@ def _pearson(counts: Float[np.ndarray, " distinct"], fitted: Float[np.ndarray, "
 def _zero_margin_cause(sample: Sample, coding: Coding, *, gaps: bool = True) -> str | None:
     cell = zero_margin(sample, coding, gaps=gaps)
     return None if cell is None else f"no row has {sample.describe(cell)}, which is a cell of a term"
+
+
+def _margin_cause(sample: Sample, margins: Iterable[Term]) -> str | None:
+    names = next(map(sample.variables.named, margins), None)
+    return f"the terms can drive empty cells in the margin of {names} to zero" if names else None
 
 
 def _cause(sample: Sample, coding: Coding, face: Face) -> str:

@@ -46,3 +46,20 @@ def test_an_empty_cell_leaves_only_its_own_effects_open(with_gaps):
     assert effects.loc[effects["standard_error"].isna(), ["term", "levels"]].to_numpy().tolist() == [
         [(0, 1), (2, 2)]
     ]
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_a_triangle_with_positive_margins_and_no_maximum_is_found(cells, with_gaps, gaps, monkeypatch):
+    # Of the first three columns' margin, cut in two, two opposite corners are emptied.
+    halves = cells[:, :3] > 0
+    kept, terms = halves.any(axis=1) & ~halves.all(axis=1), [*CHAIN, (0, 2)]
+    with pytest.warns(hllm.ConvergenceWarning):
+        exact = hllm.fit_terms(cells[kept], terms).effects(coding="reference")
+    monkeypatch.setattr(choices, "_MAX_ENTRIES", 0)
+    with pytest.warns(hllm.ConvergenceWarning, match=r"margin of \(0, 1, 2\)"):
+        model = hllm.fit_terms(
+            (with_gaps if gaps else cells)[kept], terms, loss="pseudo" if gaps else "exact"
+        )
+    large = model.effects(coding="reference")
+    assert 0 < exact["standard_error"].isna().sum() < len(exact)
+    assert large["standard_error"].isna().tolist() == exact["standard_error"].isna().tolist()
