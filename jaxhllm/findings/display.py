@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxhllm.findings.sizes import rounded
+from jaxhllm.findings.sizes import interval_text, rounded
 from jaxhllm.model.display import term_label
 
 _MOST_TERMS, _MOST_SENTENCES, _WIDTH = 40, 10, 110
@@ -61,7 +61,7 @@ def _cells(terms: pd.DataFrame) -> list[list[str]]:
     cells = [["term", "statistic", "df", *p_values, "odds ratio", "interval"]]
     for row in terms[:_MOST_TERMS].to_dict("records"):
         ratio, lower, upper = (row[name] for name in _SIZES[:3])
-        size = ["", ""] if np.isnan(ratio) else [rounded(ratio), f"{rounded(lower)} to {rounded(upper)}"]
+        size = ["" if np.isnan(ratio) else rounded(ratio), interval_text(ratio, lower, upper)]
         figures = [f"{row['statistic']:.2f}", f"{row['df']:.4g}", *(_p_text(row[name]) for name in p_values)]
         cells.append([term_label(row["term"]), *figures, *size])
     return cells

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
-from math import log, sqrt
+from math import ceil, log, sqrt
 from typing import Unpack
 
 import numpy as np
@@ -19,6 +19,7 @@ from jaxhllm.factors.encoding import find_columns
 from jaxhllm.factors.terms import Term, closure, highest
 from jaxhllm.findings import display
 from jaxhllm.findings.rows import described, design_of
+from jaxhllm.findings.screening import most_different_pairs
 from jaxhllm.findings.sizes import size_of
 from jaxhllm.hierarchical.learner.fit import fit
 from jaxhllm.hierarchical.options import Options
@@ -101,7 +102,7 @@ def compare_groups(
         table: The rows, as for `fit`.
         by: The column that says which group a row is in.
         terms: The terms to compare, as tuples of names. By default all pairs, or where the rows are too few for
-            that, the pairs that interact in the groups together.
+            that, the pairs that interact in the groups together and those of the others that differ most.
         counts: As for `fit`, and so are `weights`, `strata`, `clusters` and `missing`.
         confidence: The coverage of the intervals.
         seed: For the draws of missing cells.
@@ -135,7 +136,7 @@ def compare_groups(
     compared = set(combinations(others, 2)) if terms is None else _given(terms, dataset, group)
     widths = [min(evidence.functions[column].shape[1], _FEWEST_FUNCTIONS) for column in others]
     selects = terms is None and max(widths) * (sum(widths) - max(widths)) * len(groups) > evidence.budget
-    max_order = max(map(len, compared))
+    max_order, factors = max(map(len, compared)), {}
     if selects or evidence.has_gaps or _is_narrowed(evidence, compared, group):
         # One fit to all groups draws the gaps, and stands in for what the regressions leave out.
         lam = 2 * sqrt((log(len(others)) if selects else 1) / evidence.observations.effective_size)
@@ -143,12 +144,18 @@ def compare_groups(
             dataset, lam=lam, loss="pseudo", parameterization="standardized", max_order=max_order, seed=seed
         )
         evidence = Evidence.of_dataset(dataset, pooled.factors, seed)
-        compared = compared & evidence.model.tables.keys() if selects else compared
+        if selects:
+            absent = compared - evidence.model.tables.keys()
+            suspects = most_different_pairs(evidence, absent, group, len(others))
+            # They were picked for their differences, so each answers for its share of all the absent pairs.
+            factors = dict.fromkeys(suspects, len(absent) / max(len(suspects), 1))
+            compared = (compared - absent).union(suspects)
 
     tests, rows = TermTests.of(evidence, _with_group(compared, group), given=[group]), []
     for term in highest(tests.terms):
         test, own = tests.test(term), tuple(column for column in term if column != group)
         outcome, design = evidence.outcome(test), design_of(evidence, test)
+        outcome = outcome._replace(p_value=min(factors.get(own, 1) * outcome.p_value, 1.0))
         rows.append(
             {"term": variables.named(own), "order": len(own), **outcome._asdict()}
             | size_of(
@@ -157,6 +164,7 @@ def compare_groups(
                 evidence.model.shares,
                 confidence=confidence,
                 design=design,
+                candidates=ceil(factors.get(own, 1)),
                 last=group,
                 trend=outcome.trend,
             )
@@ -171,7 +179,7 @@ def compare_groups(
         f"Groups by {name}: {listed}",
         f"Do the interactions differ? {display.p_equals(p_value)}. At a false discovery rate of 5%, "
         f"{np.sum(frame['p_fdr'] <= 0.05):,} of {len(frame):,} terms do"
-        + " (only pairs that interact in the groups together were compared)"
+        + " (the pairs that interact in the groups together, and of the others those that differ most)"
         * selects,
     ]
     method = _METHOD.format(by=name, confidence=100 * confidence)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from math import inf, nan, sqrt
+from math import inf, log, nan, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ _FEW_NUMBERS = 3
 _CLEARER, _QUANTILES = 4, (0.25, 0.75, 0.05, 0.95, 0.4, 0.6)
 # A log odds ratio with a larger standard error than this rests on an empty cell.
 _LARGEST_ERROR = 20.0
+# An odds ratio further from one than this factor, whose interval spans as much, rests on a few rows or on none.
+_EXTREME = 100.0
 
 # A level and the one that it is compared with.
 type Pair = tuple[int, int]
@@ -77,6 +79,9 @@ def size_of(
         ratio, lower, upper = np.exp(estimate + np.append(0, ends)).tolist()
     if not variance < _LARGEST_ERROR**2:
         ratio, lower, upper = nan, nan, nan
+    elif abs(estimate) > log(_EXTREME) and np.ptp(ends) > log(_EXTREME):
+        ratio = nan
+        lower, upper = (lower, inf) if lower > 1 else (0.0, upper) if upper < 1 else (nan, nan)
 
     columns = sorted(zip(test.term, found.pairs, strict=True), key=lambda item: item[0] == last)
     compared = [_described(variables, column, pair) for column, pair in columns]
@@ -163,12 +168,26 @@ def _sentence(compared: Sequence[tuple[str, str, str]], ratio: float, lower: flo
         listed = [f"{column} ({one} against {other})" for column, one, other in firsts]
         measure = "odds ratio" if len(firsts) == 2 else "ratio of odds ratios"
         subject = f"The {measure} of {', '.join(listed[:-1])} and {listed[-1]} is"
-    if np.isnan(ratio):
-        return f"{subject} not comparable between {name} {level} and {reference}, since a cell is empty."
-    return (
-        f"{subject} {rounded(ratio)} times as high with {name} {level} as with {reference} "
-        f"({rounded(lower)} to {rounded(upper)})."
+    if np.isnan(lower):
+        return f"{subject} not comparable between {name} {level} and {reference}, since a cell is empty or nearly so."
+    comparison, ends = (
+        f"times as high with {name} {level} as with {reference}",
+        interval_text(ratio, lower, upper),
     )
+    if np.isnan(ratio):
+        return f"{subject} {ends} {comparison}; too few rows overlap to say more."
+    return f"{subject} {rounded(ratio)} {comparison} ({ends})."
+
+
+def interval_text(ratio: float, lower: float, upper: float) -> str:
+    """Both ends, or the one bound that stands for a ratio which the rows leave open.
+
+    >>> interval_text(2.94, 1.052, 8.2), interval_text(nan, 168.2, inf)
+    ('1.05 to 8.2', 'at least 168')
+    """
+    if not np.isnan(ratio):
+        return f"{rounded(lower)} to {rounded(upper)}"
+    return "" if np.isnan(lower) else f"at least {rounded(lower)}" if lower else f"at most {rounded(upper)}"
 
 
 def rounded(ratio: float) -> str:

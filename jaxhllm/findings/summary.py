@@ -23,6 +23,7 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.report import NO_FIT, Report
 from jaxhllm.statistics.distributions import NullDistribution
 from jaxhllm.statistics.error_rates import ErrorRate
+from jaxhllm.statistics.hidden_pairs import HIDDEN_SHARE, HiddenPairs
 from jaxhllm.statistics.term_tests import Evidence, TermTest, TermTests
 
 _SAMPLING = ("counts", "weights", "strata", "clusters")
@@ -176,22 +177,25 @@ def _of_selected(model: Model, dataset: Dataset, terms: set[Term], confidence: f
     forced = closure(tuple(sorted(find_columns(model.variables, term))) for term in options.get("forced", ()))
     keeps_all = by_fit and not pruned and (not options["lam"] or options.get("penalty") == "ridge")
 
-    def region_of(test: TermTest) -> HalfSpace:
+    def region_of(test: TermTest, share: float) -> HalfSpace:
         if not pruned:
             return HalfSpace.of_penalty(test, evidence, report.selection, options["lam"], report.loss)
         error_rate = ErrorRate.of(options.get("alpha"), options.get("correction"))
         level = evidence.level(
             error_rate, len(test.term), max_order=options.get("max_order"), kept=len(terms)
         )
-        return HalfSpace.of_test(test, evidence, level)
+        return HalfSpace.of_test(test, evidence, share * level)
 
-    rows = {}
+    rows, hidden = {}, HiddenPairs(tests, tests.terms)
     for term in highest(tests.terms):
-        test, candidates = tests.test(term), comb(evidence.columns, len(term))
+        test, share, candidates = tests.test(term), 1.0, comb(evidence.columns, len(term))
+        second = hidden.test(term)
+        if second and evidence.outcome(second).p_value < HIDDEN_SHARE * evidence.outcome(test).p_value:
+            test, share = second, HIDDEN_SHARE
         null, selected = evidence.null(test), term not in forced and not keeps_all
-        region = region_of(test) if selected and by_fit else None
+        region = region_of(test, share) if selected and by_fit else None
         outcome = evidence.outcome(test)
-        adjusted = min(candidates * outcome.p_value, 1.0)
+        adjusted = min(candidates * outcome.p_value / share, 1.0)
         p_value = (
             region.p_value(test, null) if region else adjusted if selected else null.p_value(test.statistic)
         )

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxhllm._util.checks import check_count
-from jaxhllm.findings.sizes import rounded
+from jaxhllm.findings.sizes import interval_text, rounded
 from jaxhllm.model.model import Model
 from jaxhllm.plots import canvas
 from jaxhllm.plots.canvas import AS_TEXT, FONT_SIZE, GREY, SIGN_COLOURS
@@ -45,7 +45,7 @@ def forest(effects: Any, *, most: int = 30, ax: Axes | None = None) -> Axes:
     table = _table(effects, most)
     is_ratio = set(_RATIOS) <= set(table.columns)
     names, total = _RATIOS if is_ratio else _ESTIMATES, len(table)
-    table = table.dropna(subset=names).iloc[:most]
+    table = table.dropna(subset=names[1:]).iloc[:most]
     values = table[names].to_numpy(float)
     terms = [canvas.term_text(term) for term in table["term"]]
     details = _details(table)
@@ -73,8 +73,7 @@ def forest(effects: Any, *, most: int = 30, ax: Axes | None = None) -> Axes:
             terms[row], (0, row), (-8, 4.5 * bool(details[row])), ha="right", size=FONT_SIZE - 1, **beside
         )
         ax.annotate(details[row], (0, row), (-8, -5.5), ha="right", size=FONT_SIZE - 2, color=GREY, **beside)
-        figures = [rounded(value) if is_ratio else f"{value:.2f}" for value in values[row]]
-        ax.annotate("{} ({} to {})".format(*figures), (1, row), (8, 0), size=FONT_SIZE - 1, **beside)
+        ax.annotate(_figures(*values[row], is_ratio=is_ratio), (1, row), (8, 0), size=FONT_SIZE - 1, **beside)
 
     ax.axvline(int(is_ratio), color="black", lw=0.7, zorder=1)
     if is_ratio:
@@ -122,9 +121,18 @@ def _details(table: pd.DataFrame) -> list[str]:
     return [canvas.label(", ".join(map(str, cell))) if cell else "" for cell in cells]
 
 
+def _figures(estimate: float, lower: float, upper: float, *, is_ratio: bool) -> str:
+    if not is_ratio:
+        return f"{estimate:.2f} ({lower:.2f} to {upper:.2f})"
+    ends = interval_text(estimate, lower, upper)
+    return ends if np.isnan(estimate) else f"{rounded(estimate)} ({ends})"
+
+
 def _limits(logs: Float[np.ndarray, "effects 3"]) -> tuple[float, float]:
     """One endless interval must not squeeze all the others."""
     finite = np.where(np.isfinite(logs), logs, 0)
+    # An effect that has only one bound is placed by that.
+    finite[:, 0] = np.where(np.isnan(logs[:, 0]), finite[:, 1:].sum(axis=1), finite[:, 0])
     reach = _FURTHEST * max(
         np.abs(finite[:, 0]).max(initial=0), np.median(np.ptp(finite, axis=1)) if len(logs) else 0
     )

@@ -1,16 +1,13 @@
 """Backward elimination: keep only the terms that pass a test, and the sub-terms of those."""
 
 import heapq
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Iterable, Set
 from dataclasses import replace
 
-import numpy as np
-
-from jaxhllm.factors.tensors import constraints, tallies
 from jaxhllm.factors.terms import Term, closure, faces, highest, in_order
-from jaxhllm.statistics.conditionals import terms_by_column
 from jaxhllm.statistics.error_rates import ErrorRate
+from jaxhllm.statistics.hidden_pairs import HIDDEN_SHARE, HiddenPairs
 from jaxhllm.statistics.term_tests import Evidence, TermTests
 
 # Dropping some terms was misjudged if a column's deviance rose by this many times the forecast, and so much more.
@@ -18,10 +15,6 @@ _OVERRUN, _LEEWAY = 1.5, 10.0
 # A model is crowded if a regression has this many parameters for each observation. Its dropped terms are then tried
 # again, unless their number times the rows is over the second figure.
 _CROWDED, _MOST_RETRIED_ROWS = 0.1, 2**17
-# A column is nearly determined if its terms leave less than this share of its deviance.
-_DETERMINED = 0.5
-# A pair that such columns may hide is tested again at this share of its level, which adds little to the error rate.
-_HIDDEN_SHARE = 0.01
 
 # For a term's order and the number of terms in the model, the largest p-value that keeps the term.
 type Level = Callable[[int, int], float]
@@ -47,60 +40,28 @@ def eliminate(
     tests = _backward(first, forced, level)
     if any(len(fit.estimates) > _CROWDED * evidence.observations.total for fit in first.fits.values()):
         tests = _backward(_with_second_chances(tests, first.terms, level), forced, level)
-    return _with_hidden_pairs(tests, first.terms, forced, _HIDDEN_SHARE * level(2, 1))
+    return _with_hidden_pairs(tests, first.terms, forced, HIDDEN_SHARE * level(2, 1))
 
 
 def _with_hidden_pairs(
     tests: TermTests, candidates: Set[Term], forced: Set[Term], needed: float
 ) -> set[Term]:
-    """The regressions cannot see a pair whose columns are both nearly determined by others, as copies are.
-
-    So it is tested again without the neighbours of each column that have no other path to its partner. Those can be
-    summed out of the model with no change to the pair.
-    """
+    """With the dropped pairs that pass their second test."""
     evidence, kept = tests.evidence, tests.terms | forced
-    factors, determined = evidence.model.factors, {c for c in tests.fits if _is_determined(tests, c)}
-    links = [own for batch in (*tallies(factors), *constraints(factors)) for own in batch.variables.tolist()]
-    # For each column, the parts into which the model falls without it. A wide table would search them too often.
-    parts: dict[int, list[set[int]]] = defaultdict(list)
+    hidden = HiddenPairs(tests, kept)
 
     def outcome(pair: Term) -> tuple[float, float]:
-        terms = {pair}
-        for column, partner in (pair, pair[::-1]):
-            if not (reached := next((part for part in parts[column] if partner in part), None)):
-                parts[column].append(reached := _reached([*kept, *links], partner, without=column))
-            own = {term for term in kept if column in term}
-            terms |= (on_paths := {term for term in own if reached.intersection(term)})
-            if on_paths == own:
-                return 1.0, 0.0
-        found = evidence.outcome(TermTests.of(evidence, closure(terms)).test(pair), needed)
+        if (test := hidden.test(pair)) is None:
+            return 1.0, 0.0
+        found = evidence.outcome(test, needed)
         return found.p_value, -found.statistic
 
-    pairs = (term for term in in_order(candidates - kept) if len(term) == 2 and determined.intersection(term))
-    for (p_value, _), pair in sorted((outcome(pair), pair) for pair in pairs):
+    for (p_value, _), pair in sorted((outcome(pair), pair) for pair in candidates - kept):
         # A pair that has come back may explain the next.
         if p_value <= needed and outcome(pair)[0] <= needed:
-            kept.add(pair)
-            parts.clear()
+            kept = kept | {pair}
+            hidden = HiddenPairs(tests, kept)
     return kept
-
-
-def _is_determined(tests: TermTests, column: int) -> bool:
-    evidence, shares = tests.evidence, tests.evidence.model.shares[column]
-    observations = evidence.observations.total * evidence.observed_share([column])
-    return tests.fits[column].deviance < _DETERMINED * -2 * observations * (
-        shares @ np.log(shares + (shares == 0))
-    )
-
-
-def _reached(terms: Iterable[Sequence[int]], start: int, *, without: int) -> set[int]:
-    """The columns to which these terms lead from one column, by paths that avoid another."""
-    by_column, reached, waiting = terms_by_column(map(tuple, terms)), {start}, [start]
-    while waiting:
-        found = set().union(*by_column[waiting.pop()]) - reached - {without}
-        reached |= found
-        waiting += found
-    return reached
 
 
 def _backward(tests: TermTests, forced: Set[Term], level: Level) -> TermTests:

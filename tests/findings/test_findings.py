@@ -211,7 +211,12 @@ def test_copies_of_two_columns_do_not_hide_their_pair(direct, noise):
     a, b = c ^ (random.random((2, 600)) < 0.2)
     b = np.where(random.random(600) < direct, a, b)
     a2, b2 = [a, b] ^ (random.random((2, 600)) < noise)
-    model = hllm.fit(pd.DataFrame({"a": a, "b": b, "c": c, "a2": a2, "b2": b2}), goal="structure")
+    table = pd.DataFrame({"a": a, "b": b, "c": c, "a2": a2, "b2": b2})
+    model = hllm.fit(table, goal="structure")
+    terms = hllm.summary(model, table).terms
+    links = terms[[{name[0] for name in term} == {"a", "b"} for term in terms["term"]]]
+    assert (links[["p_value", "p_bonferroni"]] < 1e-6).all(axis=None)
+    assert (links["odds_ratio_lower"] > 3).all()
     assert sum({name[0] for name in term} == {"a", "b"} for term in model.terms) == bool(direct)
     assert model.marginal(["a", "b"])[1, 1] == pytest.approx(np.mean(a & b), abs=0.02)
 
@@ -228,3 +233,28 @@ def test_a_copy_of_a_column_does_not_hide_a_difference():
     comparison = hllm.compare_groups(table, by="group")
     assert comparison.terms["term"].tolist() == [("a", "b")]
     assert comparison.p_value < 1e-10
+
+
+def test_opposite_signs_are_found_in_a_table_too_wide_to_compare_all_pairs():
+    random = np.random.default_rng(0)
+    scores, group = random.normal(size=(600, 20)), random.integers(2, size=600)
+    same = hllm.compare_groups(np.column_stack([np.digitize(scores, [-0.5, 0.5]), group]), by=20)
+    scores[:, 7] += np.where(group, 0.7, -0.7) * scores[:, 2]
+    opposite = hllm.compare_groups(np.column_stack([np.digitize(scores, [-0.5, 0.5]), group]), by=20)
+    assert len(opposite.terms) < 50
+    assert opposite.terms.query("p_fdr < 0.05")["term"].tolist() == [(2, 7)]
+    assert same.p_value > 0.05
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_huge_odds_ratio_that_rests_on_a_few_rows_is_given_as_a_bound(sign):
+    cells = pd.DataFrame({"a": [0, 0, 1, 1], "b": [0, 1][::sign] * 2, "n": [300, 1, 1, 300]})
+    found = hllm.summary(hllm.fit_terms(cells, [("a", "b")], counts="n"), cells)
+    (row,) = found.terms.itertuples()
+    bound = 300**2 / np.exp(1.959964 * np.sqrt(2 + 2 / 300))
+    assert np.isnan(row.odds_ratio)
+    ends = [bound, np.inf] if sign > 0 else [0, 1 / bound]
+    assert [row.odds_ratio_lower, row.odds_ratio_upper] == pytest.approx(ends, rel=1e-4)
+    words = "at least 5,603" if sign > 0 else "at most 0.00018"
+    assert repr(found).count(words) == 2
+    assert words in [text.get_text() for text in hllm.plots.forest(found).texts]
