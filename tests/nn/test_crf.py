@@ -130,7 +130,7 @@ def test_an_approximate_layer_estimates_the_log_probability_and_trains_by_the_ps
     assert value == pytest.approx(sum(pseudo_of(states, logs, labels)))
     assert abs(value - logs[agree][2]) > 0.2
     shifted = eqx.tree_at(lambda head: head.weights, head, head.weights + 1e-6)
-    rise = sum(pseudo_of(*log_joint(shifted), labels)) - value
+    rise = sum(pseudo_of(*log_joint(shifted), labels)) - float(value)
     assert slope.weights.sum() == pytest.approx(rise / 1e-6, rel=1e-4)
 
 
