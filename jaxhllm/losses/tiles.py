@@ -126,7 +126,7 @@ def _backward(kept: tuple[Tiles, Array], residuals: Array) -> tuple[None, Array,
     tiles, features = kept
 
     def fill(gradient: Array, slab: Array, outputs: Array, contexts: Array) -> Array:
-        part = jnp.einsum("thr,twr->thw", take(residuals, outputs), contexts, precision=PRECISION)
+        part = jnp.einsum("twr,thr->twh", contexts, take(residuals, outputs), precision=PRECISION).mT
         return jax.lax.dynamic_update_index_in_dim(gradient, part, slab, 0, allow_negative_indices=False)
 
     return (
