@@ -20,6 +20,8 @@ from jaxhllm.hierarchical.problem import Problem, solve
 from jaxhllm.losses.chunks import chunk_rows
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.sharding import AXIS
+from jaxhllm.solvers.catalog import check_solver
+from jaxhllm.solvers.two_metric import TwoMetric
 
 # On a CPU a larger batch only leaves the cache, and every member runs as long as the slowest.
 _LARGEST_CPU_BATCH, _LARGEST_BATCH = 8, 128
@@ -27,6 +29,9 @@ _LARGEST_CPU_BATCH, _LARGEST_BATCH = 8, 128
 _CPU_BYTES = 2**31
 # A member holds about 16 arrays of doubles with a cell for each state or each feature in a chunk, and its solver.
 _BYTES_PER_CELL, _SOLVER_BYTES = 16 * 8, 2**26
+# A preconditioner takes about as long to make as steps over this many rows in all, within these numbers of steps.
+_ROWS_OF_PATIENCE, _PATIENCE = 2**16, (8, 50)
+_FEWEST_PRECONDITIONED_STEPS = 30
 
 
 def batch_size_that_fits(design: Design) -> int:
@@ -74,7 +79,7 @@ def _solve_batch(
     one = partial(solve, tolerance=tolerance, feature_ridge=feature_ridge)
     if batched is None or len(problems) == 1:
         members = zip(problems, lams, starts, strict=True)
-        jobs = [partial(one, problem, lam, start=start) for problem, lam, start in members]
+        jobs = [partial(_solve_member, one, problem, lam, start) for problem, lam, start in members]
         return _in_threads(jobs, threads_for(problems[0].design))
     # What all members share is passed once, so that the work on it is not repeated.
     rows = [problem.rows for problem in problems]
@@ -88,6 +93,25 @@ def _solve_batch(
         stacked = jax.device_put(stacked, NamedSharding(batched.mesh, PartitionSpec(AXIS)))
     leaves, structure = jax.tree.flatten(jax.device_get(jax.vmap(of_member)(*stacked)))
     return [jax.tree.unflatten(structure, member) for member in zip(*leaves, strict=True)]
+
+
+def _solve_member(one: Callable[..., Solution], problem: Problem, lam: float, start: np.ndarray) -> Solution:
+    """A solve that turns out slow gets a preconditioner, and a new one each time that its steps have doubled."""
+    options = problem.design.options
+    if problem.preconditioner is None or not isinstance(check_solver(options.solver), TwoMetric):
+        return one(problem, lam, start=start)
+    patience = int(np.clip(_ROWS_OF_PATIENCE / np.count_nonzero(problem.rows.counts), *_PATIENCE))
+    steps = 0
+    while True:
+        allowed = min(patience, options.max_steps - steps)
+        solution = jax.device_get(one(problem, lam, start=start, max_steps=allowed))
+        steps, start = steps + int(solution.steps), np.asarray(solution.params)
+        if solution.converged or solution.steps < allowed or steps >= options.max_steps:
+            return replace(solution, steps=np.array(steps))
+        problem, patience = (
+            problem.preconditioned_at(start, lam),
+            max(2 * patience, _FEWEST_PRECONDITIONED_STEPS),
+        )
 
 
 def _in_threads(jobs: Sequence[Callable[[], Solution]], threads: int) -> list[Solution]:

@@ -104,7 +104,7 @@ class Imputer:
             assert isinstance(kernel, FieldKernel)
             codes, coefficients = np.array(rows.codes), coefficients.astype(np.float32)
             codes[:, copies], losses = resample(
-                kernel, coefficients, codes[:, copies], self.missing, rows.impossible, random, steps
+                kernel, coefficients, codes[:, copies], self.missing, rows, random, steps
             )
             draws.append(Draw(replace(rows, codes=codes), losses))
         return replace(self, random=random), draws

@@ -19,6 +19,7 @@ from jaxhllm.penalties.group_norm import GroupNorm
 from jaxhllm.solvers.implicit import differentiable_minimum
 from jaxhllm.solvers.interface import Solver
 from jaxhllm.solvers.loop import Minimum, minimize
+from jaxhllm.solvers.two_metric import Preconditioner, TwoMetric
 
 # A group is set to zero when that changes the optimality measure by this share of the tolerance.
 _RESOLUTION = 1e-2
@@ -31,13 +32,22 @@ class Settings(eqx.Module):
     max_steps: Int[AnyArray, ""]
     solver: Solver = eqx.field(static=True)
     loss_dtype: np.dtype = eqx.field(static=True)
+    preconditioner: Preconditioner | None
 
     @classmethod
     def of(
-        cls, design: Design, tolerance: ScalarLike, dtype: np.dtype, solver: Solver, max_steps: int
+        cls,
+        design: Design,
+        tolerance: ScalarLike,
+        dtype: np.dtype,
+        solver: Solver,
+        max_steps: int,
+        preconditioner: Preconditioner | None,
     ) -> Self:
         steps = np.array(min(max_steps, 2**30), np.int32)
-        return cls(as_array(tolerance, dtype), steps, solver, loss_dtype(design, dtype, tolerance))
+        return cls(
+            as_array(tolerance, dtype), steps, solver, loss_dtype(design, dtype, tolerance), preconditioner
+        )
 
 
 class Solution(eqx.Module):
@@ -122,11 +132,14 @@ class _Penalized(eqx.Module):
         penalty = GroupNorm(
             objective.block, groups.scaled(term_scales), objective.radii(strengths), resolution, groups.count
         )
+        solver = settings.solver
+        if isinstance(solver, TwoMetric) and settings.preconditioner is not None:
+            solver = replace(solver, preconditioner=settings.preconditioner.in_units(scales))
         found = minimize(
             smooth,
             penalty,
             jnp.where(scales > 0, self.start / scales, 0.0),
-            solver=settings.solver,
+            solver=solver,
             tolerance=settings.tolerance,
             max_steps=settings.max_steps,
         )

@@ -30,6 +30,7 @@ from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum, nan_if_negative
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import solve_tolerance
+from jaxhllm.hierarchical.preconditioner import no_preconditioner, preconditioner_at
 from jaxhllm.hierarchical.shapes import Structure, length_by_shape, padded_by_shape
 from jaxhllm.hierarchical.training_data import PSEUDO_COUNT, encode_rows
 from jaxhllm.losses.fields import FieldKernel
@@ -39,6 +40,7 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.report import NO_FIT
 from jaxhllm.solvers.catalog import SolverName, check_solver
 from jaxhllm.solvers.interface import Solver
+from jaxhllm.solvers.two_metric import Preconditioner
 
 # Missing cells are drawn from a fit to this tolerance, and those of new rows with this many runs of their chains.
 _IMPUTING_TOLERANCE, _NEW_ROWS_ROUNDS = 1e-3, 3
@@ -68,6 +70,7 @@ class Problem(eqx.Module):
     copies: Int[AnyArray, " completed"] | None
     """Where missing cells are imputed, the distinct row that each of the rows completes."""
     feature_ridge: Float[AnyArray, ""]
+    preconditioner: Preconditioner | None
     structure: Structure = eqx.field(static=True)
 
     # `jax.jit` hashes a bound method together with its object, and arrays have no hash.
@@ -115,7 +118,8 @@ class Problem(eqx.Module):
         # Each member of a batch asks the kernel for its gradients, so its index tables go to the device only once.
         objective = problem.objective
         kernel = objective.kernel if design.data.devices.mesh else jax.device_put(objective.kernel)
-        return problem._with(objective=replace(objective, kernel=kernel))
+        objective = replace(objective, kernel=kernel)
+        return problem._with(objective=objective, preconditioner=no_preconditioner(design, objective))
 
     def _build(
         self, design: Design, layout: Layout, padding: Padding, rows: Rows, feature_ridge: float
@@ -126,6 +130,7 @@ class Problem(eqx.Module):
             "rows": rows,
             "row_places": np.where(design.data.usable, design.data.places, NOWHERE),
             "copies": None,
+            "preconditioner": None,
             "feature_ridge": np.array(feature_ridge),
         }
         for name, value in (fields | {"structure": Structure(design, layout)}).items():
@@ -322,6 +327,14 @@ class Problem(eqx.Module):
         """The same terms on rows that are already encoded."""
         return self._with(rows=rows)
 
+    def preconditioned_at(self, params: Float[np.ndarray, " params"], lam: float) -> Problem:
+        """The same problem, for a solve that goes on from these params. It must have a preconditioner."""
+        assert self.preconditioner is not None
+        size = len(self.preconditioner.coordinates)
+        return self._with(
+            preconditioner=preconditioner_at(params, lam, self.objective, self.layout, self.rows, size)
+        )
+
     def _with(self, **fields: Any) -> Problem:
         problem = copy(self)
         for name, value in fields.items():
@@ -434,7 +447,9 @@ def solve(
         *strengths,
         None if mask is None else _per_term("mask", mask, problem, np.dtype(bool)),
         as_array(objective.independence() if start is None else start, dtype),
-        Settings.of(design, tolerance, dtype, method, max_steps or design.options.max_steps),
+        Settings.of(
+            design, tolerance, dtype, method, max_steps or design.options.max_steps, problem.preconditioner
+        ),
     )
     inputs = (*strengths, problem.rows.counts)
     if namespace(*inputs) is np and all(values.min(initial=0) >= 0 for values in inputs):

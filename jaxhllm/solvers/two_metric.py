@@ -1,13 +1,14 @@
 """A two-metric method (Gafni and Bertsekas): L-BFGS steps where the penalty is smooth, proximal steps elsewhere."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxhllm._util.arrays import dot
+from jaxhllm._util.arrays import NOWHERE, AnyArray, dot, take
 from jaxhllm.solvers.interface import (
     LONGEST_STEP,
     Point,
@@ -31,6 +32,8 @@ _NEARLY_ZERO = 10.0
 _FORCING = 0.3
 # A step that raises the objective is shortened by this factor, and a success lengthens it again.
 _BACKTRACK = 0.3
+# An estimate of the inverse Hessian is too large in some directions, so only this share of its step is taken.
+_TRUST = 0.5
 
 
 class GroupPenalty(ProximalPenalty, Protocol):
@@ -49,6 +52,36 @@ class GroupPenalty(ProximalPenalty, Protocol):
     def reversed(self, old: Vector, new: Vector) -> Bool[Array, " size"]:
         """The coordinates of the groups that have passed zero on the way from `old` to `new`."""
         ...
+
+
+class Preconditioner(NamedTuple):
+    """An estimate of the objective's inverse Hessian in some of the coordinates."""
+
+    coordinates: Int[AnyArray, " covered"]
+    """Padding is past the end."""
+    inverse: Float[AnyArray, "covered covered"]
+    scales: Float[AnyArray, " covered"] | None = None
+    """What the rows and columns of `inverse` are multiplied by."""
+
+    @classmethod
+    def empty(cls, size: int) -> Preconditioner:
+        return cls(np.full(size, NOWHERE, np.int32), np.zeros((size, size), np.float32))
+
+    def in_units(self, units: Vector) -> Preconditioner:
+        """For a solver that works on `x / units`."""
+        units = take(units, self.coordinates)
+        return self._replace(scales=jnp.where(units > 0, 1 / units, 0))
+
+    def applied(self, vector: Vector, elsewhere: Vector) -> Vector:
+        """The inverse times `vector` in the covered coordinates, and `elsewhere` in the others."""
+        scales = 1 if self.scales is None else self.scales
+        part = (scales * take(vector, self.coordinates)).astype(self.inverse.dtype)
+        part = jax.lax.cond(self.coordinates[0] < len(vector), dot, lambda _, part: part, self.inverse, part)
+        return self.replaced(elsewhere, scales * part.astype(vector.dtype))
+
+    def replaced(self, vector: Array, values: Any) -> Array:
+        """`vector` with these values in the covered coordinates."""
+        return vector.at[self.coordinates].set(values, mode="drop", wrap_negative_indices=False)
 
 
 class _State(eqx.Module):
@@ -71,10 +104,12 @@ class TwoMetric(eqx.Module):
     """The groups that are not zero take an L-BFGS step, and a proximal step decides which are zero.
 
     There is no inner problem to solve, so a long memory is cheap. That is what strongly dependent columns need.
-    The first guess at the inverse Hessian is a diagonal that is learnt from the same steps.
+    The first guess at the inverse Hessian is a diagonal that is learnt from the same steps, except in the
+    coordinates that a preconditioner covers.
     """
 
     memory: int = eqx.field(static=True, default=96)
+    preconditioner: Preconditioner | None = None
 
     def init(self, x: Vector, penalty: GroupPenalty) -> _State:
         start, zeros, one = unevaluated(x), jnp.zeros_like(x), jnp.ones((), x.dtype)
@@ -87,7 +122,10 @@ class TwoMetric(eqx.Module):
     def step(
         self, state: _State, point: Point, smooth: Smooth, penalty: GroupPenalty
     ) -> tuple[_State, Trial]:
-        memory, squares, spread, step = _learn(state, point)
+        uncovered = jnp.ones_like(point.x)
+        if self.preconditioner is not None:
+            uncovered = self.preconditioner.replaced(uncovered, 0)
+        memory, squares, spread, step = _learn(state, point, uncovered)
         accepted = point.objective <= state.lowest + point.noise
         current, ridge = select(accepted, (point, state.trial_ridge), (state.current, state.ridge))
         length = jnp.where(accepted, jnp.minimum(state.length / _BACKTRACK, 1), state.length * _BACKTRACK)
@@ -101,6 +139,8 @@ class TwoMetric(eqx.Module):
         accuracy = _FORCING * jnp.linalg.norm(slope)
         proximal, prox_memory, error = penalty.cautious_prox(stepped, step, state.prox_memory, x, accuracy)
         direction = (slope - explained) / (1 / (step * spread) + ridge)
+        if self.preconditioner is not None:
+            direction = smooth_here * self.preconditioner.applied(_TRUST * (slope - explained), direction)
         second = dot(first - memory.along(memory.changes, direction), memory.inverse)
         direction += memory.combined(second, memory.moves)
 
@@ -124,7 +164,9 @@ def _is_smooth(x: Vector, ridge: Vector, step: Scalar) -> Bool[Array, " size"]:
     return (x != 0) & (ridge * step < _NEARLY_ZERO)
 
 
-def _learn(state: _State, point: Point) -> tuple[Pairs, Float[Array, "2 size"], Vector, Scalar]:
+def _learn(
+    state: _State, point: Point, uncovered: Vector
+) -> tuple[Pairs, Float[Array, "2 size"], Vector, Scalar]:
     """From the move to `point`: the memory, the running squares, each coordinate's share of the step, and the step."""
     old, new = state.current.x, point.x
     move, gradient_change = new - old, point.gradient - state.current.gradient
@@ -137,6 +179,9 @@ def _learn(state: _State, point: Point) -> tuple[Pairs, Float[Array, "2 size"], 
     move, change, smooth_change = (
         jnp.where(useful, part * scale, 0.0) for part in (move, change, smooth_change)
     )
+    memory = state.memory.updated(move, change)
+    # A preconditioner's long moves say nothing of the curvature in the other coordinates.
+    move, smooth_change = uncovered * move, uncovered * smooth_change
     squares = _FORGETTING * state.squares + jnp.stack([move, smooth_change]) ** 2
     totals = jnp.sum(squares, axis=1)
     spread = jnp.sqrt(squares[0] * totals[1] / (squares[1] * totals[0]))
@@ -144,4 +189,4 @@ def _learn(state: _State, point: Point) -> tuple[Pairs, Float[Array, "2 size"], 
     # The shorter of the two Barzilai-Borwein steps.
     step = jnp.sum(move * smooth_change) / jnp.sum(spread * smooth_change**2)
     step = jnp.where(step > 0, jnp.clip(step, state.step / _WIDEST_SPREAD, LONGEST_STEP), state.step)
-    return state.memory.updated(move, change), squares, spread, step
+    return memory, squares, spread, step

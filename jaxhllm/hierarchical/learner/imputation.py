@@ -244,4 +244,5 @@ def _continued_chains(
     missing = distinct[:, rows] == MISSING
     sweeps = 1 if (turn < chains_of[rows]).all() else _SWEEPS_APART
     steps = sweeps * int(missing.sum(axis=0).max())
-    return resample(kernel, coefficients.astype(np.float32), starts, missing, impossible, random, steps)[0]
+    among = replace(chains, impossible=impossible)
+    return resample(kernel, coefficients.astype(np.float32), starts, missing, among, random, steps)[0]
