@@ -59,11 +59,12 @@ def solve_batch(
     lams: Sequence[float],
     starts: Sequence[np.ndarray],
     tolerance: float,
+    max_steps: int,
     feature_ridge: float,
     batched: Devices | None,
 ) -> list[Solution]:
     """Each member's solution, on the host. They go to a CPU's cores, or under one vmap on the `batched` devices."""
-    solutions = _solve_batch(problems, lams, starts, tolerance, feature_ridge, batched)
+    solutions = _solve_batch(problems, lams, starts, tolerance, max_steps, feature_ridge, batched)
     # Float32 would round the lams.
     return [replace(solution, lam=lam) for solution, lam in zip(solutions, lams, strict=True)]
 
@@ -73,13 +74,16 @@ def _solve_batch(
     lams: Sequence[float],
     starts: Sequence[np.ndarray],
     tolerance: float,
+    max_steps: int,
     feature_ridge: float,
     batched: Devices | None,
 ) -> list[Solution]:
-    one = partial(solve, tolerance=tolerance, feature_ridge=feature_ridge)
+    one = partial(solve, tolerance=tolerance, max_steps=max_steps, feature_ridge=feature_ridge)
     if batched is None or len(problems) == 1:
         members = zip(problems, lams, starts, strict=True)
-        jobs = [partial(_solve_member, one, problem, lam, start) for problem, lam, start in members]
+        jobs = [
+            partial(_solve_member, one, problem, lam, start, max_steps) for problem, lam, start in members
+        ]
         return _in_threads(jobs, threads_for(problems[0].design))
     # What all members share is passed once, so that the work on it is not repeated.
     rows = [problem.rows for problem in problems]
@@ -95,18 +99,21 @@ def _solve_batch(
     return [jax.tree.unflatten(structure, member) for member in zip(*leaves, strict=True)]
 
 
-def _solve_member(one: Callable[..., Solution], problem: Problem, lam: float, start: np.ndarray) -> Solution:
+def _solve_member(
+    one: Callable[..., Solution], problem: Problem, lam: float, start: np.ndarray, max_steps: int
+) -> Solution:
     """A solve that turns out slow gets a preconditioner, and a new one each time that its steps have doubled."""
-    options = problem.design.options
-    if problem.preconditioner is None or not isinstance(check_solver(options.solver), TwoMetric):
+    if problem.preconditioner is None or not isinstance(
+        check_solver(problem.design.options.solver), TwoMetric
+    ):
         return one(problem, lam, start=start)
     patience = int(np.clip(_ROWS_OF_PATIENCE / np.count_nonzero(problem.rows.counts), *_PATIENCE))
     steps = 0
     while True:
-        allowed = min(patience, options.max_steps - steps)
+        allowed = min(patience, max_steps - steps)
         solution = jax.device_get(one(problem, lam, start=start, max_steps=allowed))
         steps, start = steps + int(solution.steps), np.asarray(solution.params)
-        if solution.converged or solution.steps < allowed or steps >= options.max_steps:
+        if solution.converged or solution.steps < allowed or steps >= max_steps:
             return replace(solution, steps=np.array(steps))
         problem, patience = (
             problem.preconditioned_at(start, lam),

@@ -43,6 +43,10 @@ _NEGLIGIBLE = 0.1
 _NEARBY = 2.5
 # EM goes on from lam to lam of a path that is scored, so each needs few rounds.
 _MOST_SCORING_ROUNDS = 2
+# Between its searches EM only follows the draws. More steps than this would fit their noise.
+_STEPS_PER_ROUND = 8
+# A cold start of EM fits poor draws, so each of its early searches has this many times the lam of the next.
+_CONTINUATION = 1.6
 
 type Starts = Sequence[Float[np.ndarray, " params"]]
 
@@ -118,14 +122,15 @@ def optimize(state: FitState, lams: Sequence[float], *, slack: float = 1.0) -> F
         terms = filter(design.constraints.allows, all_terms(len(design.encoding.columns), design.max_order))
         return optimize_terms(state, {*terms, *design.constraints.forced}, lams, slack=slack)
 
-    def search(state: FitState, tolerance: float, starts: Starts | None) -> FitState:
+    def search(state: FitState, lams: Sequence[float], tolerance: float, starts: Starts | None) -> FitState:
         return solve_on_working_sets(
             _Progress(state, set(), starts, solved=False),
-            lambda progress, reached: _expand(progress, lams, reached, tolerance, rough=slack > 1),
+            lambda progress, reached: _expand(progress, lams, reached, tolerance, rough=tolerance > final),
             lambda progress, wanted: _solve_working_set(progress, lams, wanted),
             tolerance,
         ).state
 
+    final = fit_tolerance(design, min(lams))
     return _fit(state, search, lams, slack, _warm_starts(state, lams))
 
 
@@ -133,12 +138,14 @@ def optimize_terms(
     state: FitState, terms: Set[Term], lams: Sequence[float], *, slack: float = 1.0
 ) -> FitState:
     """The optimum of each member at its lam, over these terms alone."""
-    return _fit(state, lambda state, tolerance, _: _solve(state, terms, lams, tolerance), lams, slack, None)
+    return _fit(
+        state, lambda state, lams, tolerance, _: _solve(state, terms, lams, tolerance), lams, slack, None
+    )
 
 
 def _fit(
     state: FitState,
-    on_completed_rows: Callable[[FitState, float, Starts | None], FitState],
+    on_completed_rows: Callable[[FitState, Sequence[float], float, Starts | None], FitState],
     lams: Sequence[float],
     slack: float,
     starts: Starts | None,
@@ -147,19 +154,25 @@ def _fit(
     design, earlier = state.design, state.iterates
     state = replace(state, iterates=tuple(replace(iterate, steps=0) for iterate in earlier))
     if state.imputer is not None:
-        nearby = max(iterate.lam for iterate in earlier) <= _NEARBY * max(lams)
-        rough = fit_tolerance(design, min(lams), SCORING)
-        for count in range(_rounds_of_em(state.imputer, slack, nearby=nearby)):
+        last_lam = max(iterate.lam for iterate in earlier)
+        nearby = last_lam <= _NEARBY * max(lams)
+        rounds = _rounds_of_em(state.imputer, slack, nearby=nearby)
+        for count in range(rounds):
             # The terms change little from round to round, so new ones are sought in the rounds 0, 1, 3, 7 and so on.
             seeks_terms = (count + 1).bit_count() == 1 and (slack < SCORING or count == 0)
+            searches_left = max((rounds // 2 + 1).bit_length() - (count + 1).bit_length(), 0)
+            now = [lam * _CONTINUATION ** (searches_left * (last_lam == inf)) for lam in lams]
+            rough = fit_tolerance(design, min(now), SCORING)
             if not seeks_terms:
-                state, starts = _solve(state, state.iterates[0].problem.layout.terms, lams, rough), None
+                terms = state.iterates[0].problem.layout.terms
+                state, starts = _solve(state, terms, now, rough, max_steps=_STEPS_PER_ROUND), None
             # The last lam's solution is as good a start for EM as one more solve would give.
             elif count or not nearby:
-                state, starts = on_completed_rows(state, rough, starts), None
+                state, starts = on_completed_rows(state, now, rough, starts), None
             assert state.imputer is not None
             state = state.with_draws(*state.imputer.redraw([iterate.parts for iterate in state.iterates]))
-    return replace(on_completed_rows(state, fit_tolerance(design, min(lams), slack), starts), earlier=earlier)
+    tolerance = fit_tolerance(design, min(lams), slack)
+    return replace(on_completed_rows(state, lams, tolerance, starts), earlier=earlier)
 
 
 def _rounds_of_em(imputer: Imputer, slack: float, *, nearby: bool) -> int:
@@ -263,6 +276,7 @@ def _solve(
     lams: Sequence[float],
     tolerance: float,
     starts: Starts | None = None,
+    max_steps: int | None = None,
 ) -> FitState:
     """One compiled solve of these terms for every member."""
     design, capacity, problem = state.design, state.capacity, state.iterates[0].problem
@@ -275,7 +289,8 @@ def _solve(
         capacity, problem = capacity.problem(layout)
     problems = [problem.with_rows(iterate.problem.rows) for iterate in state.iterates]
     padded = [pad(start, len(problem.objective.block)) for start in starts]
-    solutions = solve_batch(problems, lams, padded, tolerance, state.feature_ridge, state.batched)
+    max_steps = min(max_steps or design.options.max_steps, design.options.max_steps)
+    solutions = solve_batch(problems, lams, padded, tolerance, max_steps, state.feature_ridge, state.batched)
     dtype = loss_dtype(design, working_dtype(), fit_tolerance(design, min(lams)))
     iterates = tuple(
         Iterate.of(state.search, problem, solution, dtype, last.steps)
