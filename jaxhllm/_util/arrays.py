@@ -99,3 +99,8 @@ def starts(lengths: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs"]:
 def products_of_others(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows columns"]:
     """For each entry, the product of the other entries of its row."""
     return np.stack([np.delete(values, axis, axis=1).prod(axis=1) for axis in range(values.shape[1])], axis=1)
+
+
+def at(values: AnyArray, index: Array) -> Array:
+    """`values[index]` for one traced index that is in range. It compiles to a slice."""
+    return jax.lax.dynamic_index_in_dim(values, index, keepdims=False, allow_negative_indices=False)

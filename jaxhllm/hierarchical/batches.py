@@ -16,6 +16,7 @@ from jaxtyping import Array
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.devices import Devices
 from jaxhllm.hierarchical.optimum import Solution
+from jaxhllm.hierarchical.preconditioner import affordable_size
 from jaxhllm.hierarchical.problem import Problem, solve
 from jaxhllm.losses.chunks import chunk_rows
 from jaxhllm.losses.rows import Rows
@@ -29,8 +30,8 @@ _LARGEST_CPU_BATCH, _LARGEST_BATCH = 8, 128
 _CPU_BYTES = 2**31
 # A member holds about 16 arrays of doubles with a cell for each state or each feature in a chunk, and its solver.
 _BYTES_PER_CELL, _SOLVER_BYTES = 16 * 8, 2**26
-# A preconditioner takes about as long to make as steps over this many rows in all, within these numbers of steps.
-_ROWS_OF_PATIENCE, _PATIENCE = 2**16, (8, 50)
+# A preconditioner takes about as long to make as steps over this many rows for each of its params.
+_ROWS_OF_PATIENCE, _PATIENCE = 64, (8, 50)
 _FEWEST_PRECONDITIONED_STEPS = 30
 
 
@@ -107,7 +108,8 @@ def _solve_member(
         check_solver(problem.design.options.solver), TwoMetric
     ):
         return one(problem, lam, start=start)
-    patience = int(np.clip(_ROWS_OF_PATIENCE / np.count_nonzero(problem.rows.counts), *_PATIENCE))
+    rows = np.count_nonzero(problem.rows.counts)
+    patience = int(np.clip(_ROWS_OF_PATIENCE * affordable_size(rows, problem.layout.size) / rows, *_PATIENCE))
     steps = 0
     while True:
         allowed = min(patience, max_steps - steps)

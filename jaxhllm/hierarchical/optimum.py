@@ -19,7 +19,8 @@ from jaxhllm.penalties.group_norm import GroupNorm
 from jaxhllm.solvers.implicit import differentiable_minimum
 from jaxhllm.solvers.interface import Solver
 from jaxhllm.solvers.loop import Minimum, minimize
-from jaxhllm.solvers.two_metric import Preconditioner, TwoMetric
+from jaxhllm.solvers.preconditioner import Preconditioner
+from jaxhllm.solvers.two_metric import TwoMetric
 
 # A group is set to zero when that changes the optimality measure by this share of the tolerance.
 _RESOLUTION = 1e-2

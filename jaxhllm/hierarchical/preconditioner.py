@@ -5,11 +5,13 @@ hundreds of long, flat valleys. They lie among those terms and the main effects,
 terms well. The Hessian there is estimated from a sample of rows. Its errors cost steps, and never change the optimum.
 """
 
+from math import ceil, sqrt
+
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm._util.arrays import NOWHERE, pad, starts
+from jaxhllm._util.arrays import starts
 from jaxhllm.factors.layout import Layout
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.objective import Objective
@@ -17,18 +19,19 @@ from jaxhllm.losses.fields import FieldKernel
 from jaxhllm.losses.imputation import conditional_log_probs
 from jaxhllm.losses.pseudo import Pseudo
 from jaxhllm.losses.rows import Rows
-from jaxhllm.solvers.two_metric import Preconditioner
+from jaxhllm.solvers.preconditioner import TILE, Preconditioner, no_preconditioner
 
-# The most params that it covers. A step on a long table takes so long that a larger matrix pays.
-_SIZE, _SIZE_IF_LONG, _LONG_TABLE = 2**10, 2**11, 2**14
-_SAMPLED_ROWS_PER_PARAM, _FEWEST_SAMPLED_ROWS = 3, 2**11
+# The fewest and the most params that it has room for.
+_SIZES = 2**10, 2**12
+# The sample has this many rows for each param of one column's conditional, within these numbers.
+_ROWS_PER_PARAM, _SAMPLED_ROWS = 6, (2**11, 2**13)
 # Every param gets the curvature of this many sampled rows, for the directions that the sample misses.
 _DAMPING_ROWS = 0.3
 _LEAST_LOG_PROB = -30
 
 
-def no_preconditioner(design: Design, objective: Objective) -> Preconditioner | None:
-    """One that covers nothing, so that solves with and without one share a program. None if there will be none."""
+def first_preconditioner(design: Design, objective: Objective) -> Preconditioner | None:
+    """One that covers nothing yet, or None if there will be none."""
     if not (
         jax.default_backend() == "cpu"
         and isinstance(objective.kernel, FieldKernel)
@@ -39,8 +42,12 @@ def no_preconditioner(design: Design, objective: Objective) -> Preconditioner | 
         and design.penalty.sparse
     ):
         return None
-    most = _SIZE_IF_LONG if design.data.padded_length >= _LONG_TABLE else _SIZE
-    return Preconditioner.empty(min(len(objective.block), most))
+    return no_preconditioner(affordable_size(design.data.padded_length, len(objective.block)))
+
+
+def affordable_size(rows: int, params: int) -> int:
+    """The size at which applying a preconditioner adds little to a step."""
+    return TILE * ceil(min(np.clip(sqrt(rows * params), *_SIZES), params) / TILE)
 
 
 def preconditioner_at(
@@ -56,23 +63,22 @@ def preconditioner_at(
     basis, random = layout.basis, np.random.default_rng(0)
     sizes, ridges = np.array(basis.sizes), _penalty_curvatures(params, lam, objective, layout)
     owners = np.append(basis.owners, -1)[layout.monomials.features]
-    weights, variables = _least_curved(ridges, owners, sizes, size)
+    affordable = min(affordable_size(np.count_nonzero(rows.counts), layout.size), size)
+    weights, variables = _least_curved(ridges, owners, sizes, affordable)
     if not len(weights):
-        return Preconditioner.empty(size)
+        return no_preconditioner(size)
     mains = np.flatnonzero(np.isin(np.arange(len(sizes)).repeat(sizes), variables))
     coordinates = np.append(mains, layout.mains + weights).astype(np.int32)
 
-    count, totals = (
-        max(_SAMPLED_ROWS_PER_PARAM * len(coordinates), _FEWEST_SAMPLED_ROWS),
-        np.cumsum(rows.counts),
-    )
+    busiest = np.bincount(owners[weights].ravel() + 1)[1:].max()
+    count, totals = int(np.clip(_ROWS_PER_PARAM * busiest, *_SAMPLED_ROWS)), np.cumsum(rows.counts)
     codes = np.asarray(rows.codes)[:, np.searchsorted(totals, (np.arange(count) + 0.5) / count * totals[-1])]
     log_probs = conditional_log_probs(objective.kernel, objective.coefficients(params), codes, rows)
     values = basis.values.astype(np.float32)
     features = np.vstack(
         [np.take_along_axis(values, codes[basis.owners], axis=1), np.ones(count, np.float32)]
     )
-    hessian = np.zeros((len(coordinates),) * 2)
+    hessian = np.zeros((len(coordinates),) * 2, np.float32)
     for variable, first in zip(variables, starts(sizes[variables]), strict=True):
         # A conditional's Hessian is the covariance of its features, which is half their mean squared difference.
         one, other, scale = _two_levels(log_probs[variable][: sizes[variable]], random)
@@ -86,8 +92,8 @@ def preconditioner_at(
         hessian[np.ix_(places, places)] += stacked @ stacked.T / count
     damping = _DAMPING_ROWS / count
     diagonal = np.append(np.minimum(objective.main_frequencies[mains], damping), ridges[weights] + damping)
-    inverse = np.linalg.inv(hessian + np.diag(diagonal)).astype(np.float32)
-    return Preconditioner(pad(coordinates, size, NOWHERE), np.pad(inverse, (0, size - len(inverse))))
+    np.fill_diagonal(hessian, hessian.diagonal() + diagonal)
+    return Preconditioner.of(coordinates, hessian, size)
 
 
 def _penalty_curvatures(

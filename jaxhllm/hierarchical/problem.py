@@ -30,7 +30,7 @@ from jaxhllm.hierarchical.objective import Objective, Strengths
 from jaxhllm.hierarchical.optimum import Settings, Solution, find_optimum, nan_if_negative
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import solve_tolerance
-from jaxhllm.hierarchical.preconditioner import no_preconditioner, preconditioner_at
+from jaxhllm.hierarchical.preconditioner import first_preconditioner, preconditioner_at
 from jaxhllm.hierarchical.shapes import Structure, length_by_shape, padded_by_shape
 from jaxhllm.hierarchical.training_data import PSEUDO_COUNT, encode_rows
 from jaxhllm.losses.fields import FieldKernel
@@ -40,7 +40,7 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.report import NO_FIT
 from jaxhllm.solvers.catalog import SolverName, check_solver
 from jaxhllm.solvers.interface import Solver
-from jaxhllm.solvers.two_metric import Preconditioner
+from jaxhllm.solvers.preconditioner import Preconditioner
 
 # Missing cells are drawn from a fit to this tolerance, and those of new rows with this many runs of their chains.
 _IMPUTING_TOLERANCE, _NEW_ROWS_ROUNDS = 1e-3, 3
@@ -119,7 +119,7 @@ class Problem(eqx.Module):
         objective = problem.objective
         kernel = objective.kernel if design.data.devices.mesh else jax.device_put(objective.kernel)
         objective = replace(objective, kernel=kernel)
-        return problem._with(objective=objective, preconditioner=no_preconditioner(design, objective))
+        return problem._with(objective=objective, preconditioner=first_preconditioner(design, objective))
 
     def _build(
         self, design: Design, layout: Layout, padding: Padding, rows: Rows, feature_ridge: float

@@ -1,14 +1,13 @@
 """A two-metric method (Gafni and Bertsekas): L-BFGS steps where the penalty is smooth, proximal steps elsewhere."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from jaxhllm._util.arrays import NOWHERE, AnyArray, dot, take
+from jaxhllm._util.arrays import dot
 from jaxhllm.solvers.interface import (
     LONGEST_STEP,
     Point,
@@ -22,6 +21,7 @@ from jaxhllm.solvers.interface import (
     unevaluated,
 )
 from jaxhllm.solvers.pairs import Pairs
+from jaxhllm.solvers.preconditioner import Preconditioner
 
 # A coordinate's curvature is learnt from about the last twenty steps, and stays within this factor of the mean.
 _FORGETTING, _WIDEST_SPREAD = 0.95, 30.0
@@ -52,36 +52,6 @@ class GroupPenalty(ProximalPenalty, Protocol):
     def reversed(self, old: Vector, new: Vector) -> Bool[Array, " size"]:
         """The coordinates of the groups that have passed zero on the way from `old` to `new`."""
         ...
-
-
-class Preconditioner(NamedTuple):
-    """An estimate of the objective's inverse Hessian in some of the coordinates."""
-
-    coordinates: Int[AnyArray, " covered"]
-    """Padding is past the end."""
-    inverse: Float[AnyArray, "covered covered"]
-    scales: Float[AnyArray, " covered"] | None = None
-    """What the rows and columns of `inverse` are multiplied by."""
-
-    @classmethod
-    def empty(cls, size: int) -> Preconditioner:
-        return cls(np.full(size, NOWHERE, np.int32), np.zeros((size, size), np.float32))
-
-    def in_units(self, units: Vector) -> Preconditioner:
-        """For a solver that works on `x / units`."""
-        units = take(units, self.coordinates)
-        return self._replace(scales=jnp.where(units > 0, 1 / units, 0))
-
-    def applied(self, vector: Vector, elsewhere: Vector) -> Vector:
-        """The inverse times `vector` in the covered coordinates, and `elsewhere` in the others."""
-        scales = 1 if self.scales is None else self.scales
-        part = (scales * take(vector, self.coordinates)).astype(self.inverse.dtype)
-        part = jax.lax.cond(self.coordinates[0] < len(vector), dot, lambda _, part: part, self.inverse, part)
-        return self.replaced(elsewhere, scales * part.astype(vector.dtype))
-
-    def replaced(self, vector: Array, values: Any) -> Array:
-        """`vector` with these values in the covered coordinates."""
-        return vector.at[self.coordinates].set(values, mode="drop", wrap_negative_indices=False)
 
 
 class _State(eqx.Module):
