@@ -36,5 +36,5 @@ def test_nearly_equal_measurements_take_far_fewer_steps_to_the_same_optimum():
         for each in (problem, problem.preconditioned_at(start, 0.003))
     )
     assert (plain.converged, helped.converged) == (True, True)
-    assert helped.objective == pytest.approx(plain.objective, rel=1e-6)
+    assert float(helped.objective) == pytest.approx(float(plain.objective), rel=1e-6)
     assert helped.steps < plain.steps / 2
