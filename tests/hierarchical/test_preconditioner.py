@@ -32,7 +32,7 @@ def test_nearly_equal_measurements_take_far_fewer_steps_to_the_same_optimum():
     (rough,) = optimize(initial_state(design), [0.003], slack=100).iterates
     problem, start = rough.problem, rough.padded_params
     plain, helped = (
-        solve(each, 0.003, start=start, tolerance=1e-4)
+        solve(each, 0.003, start=start, tolerance=2e-5)
         for each in (problem, problem.preconditioned_at(start, 0.003))
     )
     assert (plain.converged, helped.converged) == (True, True)
