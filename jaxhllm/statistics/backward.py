@@ -15,6 +15,9 @@ _OVERRUN, _LEEWAY = 1.5, 10.0
 # A model is crowded if a regression has this many parameters for each observation. Its dropped terms are then tried
 # again, unless their number times the rows is over the second figure.
 _CROWDED, _MOST_RETRIED_ROWS = 0.1, 2**17
+# Terms that return change the others' tests, so there are rounds. In each, a term with a p-value below this may take a
+# neighbour's place. The last round only brings back what those exchanges have lost.
+_RIVALS = (0.05, 0.05, 0.0)
 
 # For a term's order and the number of terms in the model, the largest p-value that keeps the term.
 type Level = Callable[[int, int], float]
@@ -39,7 +42,13 @@ def eliminate(
         return set(forced)
     tests = _backward(first, forced, level)
     if any(len(fit.estimates) > _CROWDED * evidence.observations.total for fit in first.fits.values()):
-        tests = _backward(_with_second_chances(tests, first.terms, level), forced, level)
+        for rival in _RIVALS:
+            before, tests = (
+                tests,
+                _backward(_with_second_chances(tests, first.terms, level, rival), forced, level),
+            )
+            if tests.terms == before.terms:
+                break
     return _with_hidden_pairs(tests, first.terms, forced, HIDDEN_SHARE * level(2, 1))
 
 
@@ -70,9 +79,12 @@ def _backward(tests: TermTests, forced: Set[Term], level: Level) -> TermTests:
     return tests
 
 
-def _with_second_chances(tests: TermTests, candidates: Set[Term], level: Level) -> TermTests:
-    """In a crowded model, many weak terms can stand in for a real one. So each is tried beside those that are left."""
-    evidence, returning = tests.evidence, set()
+def _with_second_chances(tests: TermTests, candidates: Set[Term], level: Level, rival: float) -> TermTests:
+    """In a crowded model, many weak terms can stand in for a real one. So each is tried beside those that are left.
+
+    It returns if it passes, or if beside it a neighbour is the weaker of the two, and so has been standing in for it.
+    """
+    evidence, returning, tops = tests.evidence, set(), highest(tests.terms)
     dropped = [term for term in in_order(candidates) if closure([term]) - tests.terms == {term}]
     if len(dropped) * len(evidence.source) > _MOST_RETRIED_ROWS:
         return tests
@@ -81,7 +93,12 @@ def _with_second_chances(tests: TermTests, candidates: Set[Term], level: Level) 
             TermTests.of(evidence, {*tests.terms, term}, earlier=tests),
             level(len(term), len(tests.terms) + 1),
         )
-        if evidence.outcome(trial.test(term), needed).p_value <= needed:
+        p_value = evidence.outcome(trial.test(term), needed).p_value
+        rivals = (own for own in tops if len(own) == len(term) and not set(own).isdisjoint(term))
+        if p_value <= needed or (
+            p_value <= rival
+            and any(evidence.outcome(trial.test(own), needed).p_value > p_value for own in rivals)
+        ):
             returning.add(term)
     return TermTests.of(evidence, tests.terms | returning, earlier=tests)
 
