@@ -19,6 +19,8 @@ from .findings.groups import Comparison as Comparison
 from .findings.groups import compare_groups as compare_groups
 from .findings.summary import Summary as Summary
 from .findings.summary import summary as summary
+from .findings.synthetic import SyntheticComparison as SyntheticComparison
+from .findings.synthetic import compare_synthetic as compare_synthetic
 from .hierarchical.export import as_model as as_model
 from .hierarchical.learner.fit import fit as fit
 from .hierarchical.learner.imputation import multiple_impute as multiple_impute
