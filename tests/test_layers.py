@@ -13,6 +13,7 @@ LAYERS = [
     {"data"},
     {"factors"},
     {"solvers", "losses", "penalties", "inference"},
+    {"synthesis"},
     {"model", "kernels"},
     {"tuning"},
     {"hierarchical"},

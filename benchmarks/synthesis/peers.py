@@ -1,5 +1,6 @@
 """Other generators of synthetic rows. Each takes the training rows, a number of rows and a seed."""
 
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -23,7 +24,7 @@ def cart(train: pd.DataFrame, count: int, seed: int) -> pd.DataFrame:
     rng, columns = np.random.default_rng(seed), {}
     real, made = np.zeros((len(train), 1)), np.zeros((count, 1))
 
-    def donors(tree, target: np.ndarray, among: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def donors(tree: Any, target: np.ndarray, among: np.ndarray, rows: np.ndarray) -> np.ndarray:
         leaves = tree.fit(real[among], target[among]).apply(real[among])
         order, wanted = np.argsort(leaves, kind="stable"), tree.apply(made[rows])
         first, end = (leaves[order].searchsorted(wanted, side) for side in ("left", "right"))
@@ -49,7 +50,7 @@ def cart(train: pd.DataFrame, count: int, seed: int) -> pd.DataFrame:
 
 
 def arf(train: pd.DataFrame, count: int, seed: int) -> pd.DataFrame:
-    """arfpy's adversarial random forest, with its defaults. It knows neither gaps nor rounding, so they are done here."""
+    """arfpy's adversarial random forest, with its defaults. Gaps and rounding, which it lacks, are done here."""
     from arfpy.arf import arf as forest
 
     numbers = [name for name in train if is_number(train[name]) and train[name].nunique() > 15]
@@ -57,18 +58,25 @@ def arf(train: pd.DataFrame, count: int, seed: int) -> pd.DataFrame:
     frame = pd.DataFrame(
         {name: train[name].fillna(train[name].median()).astype(float) for name in numbers}
         | {gap: train[name].isna().astype("category") for name, gap in gaps.items()}
-        | {name: pd.Categorical(train[name].rank(method="dense").fillna(0)) for name in train if name not in numbers}
+        | {
+            name: pd.Categorical(train[name].rank(method="dense").fillna(0))
+            for name in train
+            if name not in numbers
+        }
     ).reset_index(drop=True)
     np.random.seed(seed)  # noqa: NPY002 - arfpy draws from the global generator.
     # arfpy 0.1.1 calls two functions as NumPy and pandas once spelled them.
     set_axis = pd.DataFrame.set_axis
     with (
         patch.object(np, "in1d", np.isin, create=True),
-        patch.object(pd.DataFrame, "set_axis", lambda self, labels, axis=0, **_: set_axis(self, labels, axis=axis)),
+        patch.object(
+            pd.DataFrame, "set_axis", lambda self, labels, axis=0, **_: set_axis(self, labels, axis=axis)
+        ),
     ):
-        fitted = forest(frame, verbose=False)
+        # It also finds columns by position in a Series, which now works only if they are numbered.
+        fitted = forest(frame.set_axis(range(frame.shape[1]), axis=1), verbose=False)
         fitted.forde()
-        made = fitted.forge(count)
+        made = fitted.forge(count).set_axis(frame.columns, axis=1)
     for name, column in train.items():
         if name in numbers:
             decimals = next((places for places in range(8) if column.round(places).equals(column)), 8)

@@ -94,6 +94,10 @@ def new_parser() -> argparse.ArgumentParser:
     sample = command("sample", "draw rows from a model, as CSV")
     sample.add_argument("-n", "--rows", type=int, default=1000, help="how many (default: 1000)")
     sample.add_argument("--seed", type=int, help="the same seed gives the same rows (default: fresh ones)")
+    sample.add_argument("--gaps", action="store_true", help="leave cells empty, as the fitted table did")
+    sample.add_argument(
+        "--no-rules", dest="rules", action="store_false", help="let rows break the table's hard rules"
+    )
 
     query = command("query", "print the joint probabilities of some columns, as CSV")
     query.add_argument("columns", nargs="*", metavar="column", help="the columns to tabulate")

@@ -129,7 +129,8 @@ def score(options: Namespace) -> None:
 def sample(options: Namespace) -> None:
     """Write rows drawn from a model."""
     model = _load_model(options.model)
-    rows = model.sample(options.rows, seed=options.seed, given=_given(options.given or (), model))
+    given = _given(options.given or (), model)
+    rows = model.sample(options.rows, seed=options.seed, given=given, rules=options.rules, gaps=options.gaps)
     _say_if_approximate(rows)
     _write(rows, options.output)
 

@@ -1,7 +1,7 @@
 """The ordered bins of a numeric column: which bin a value is in, and which values a bin stands for."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +9,9 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int, Real
 
 from jaxhllm.data.scales import Numbers, Scale
+
+# A value is common from this many observations on. A column keeps at most this many, the most frequent.
+_FEWEST_IN_COMMON, _MOST_COMMON = 3, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,10 @@ class Bins:
     """They are finite: the bin of an infinite value has the nearest finite one."""
     steps: Int[np.ndarray, " bins"]
     """The values lie on an even grid with this many steps from least to greatest. Zero if they lie on none."""
+    common: Real[np.ndarray, " common"] = field(default_factory=lambda: np.zeros(0))
+    """The values that recur, such as round prices, in ascending order. Bins of a single value have none."""
+    common_shares: Float[np.ndarray, " common"] = field(default_factory=lambda: np.zeros(0))
+    """Each one's share of its bin."""
 
     @classmethod
     def of(
@@ -38,6 +45,7 @@ class Bins:
         numbers: Numbers,
         weights: Float[np.ndarray, " values"],
         starts: Int[np.ndarray, " bins"],
+        observations: Float[np.ndarray, " values"] | float = 0.0,
     ) -> Self:
         """From the sorted distinct numbers with their total weights, and the place at which each bin starts."""
         lengths = np.diff(starts, append=len(numbers))
@@ -53,7 +61,12 @@ class Bins:
             steps = whole[starts + lengths - 1].astype(np.int64) // np.gcd.reduceat(
                 whole.astype(np.int64), starts
             ).clip(min=1)
-        return cls(scale, numbers[starts], numbers[starts + lengths - 1], means, steps)
+        repeats = observations * np.repeat(lengths > 1, lengths)
+        common = np.flatnonzero(repeats >= _FEWEST_IN_COMMON)
+        common = np.sort(common[np.argsort(-repeats[common], kind="stable")[:_MOST_COMMON]])
+        shares = weights / np.repeat(np.add.reduceat(weights, starts), lengths)
+        ends = numbers[starts], numbers[starts + lengths - 1]
+        return cls(scale, *ends, means, steps, numbers[common], shares[common])
 
     def __len__(self) -> int:
         return len(self.means)
@@ -108,7 +121,16 @@ class Bins:
                 ends[cut] = moved if self.scale.decimals is None else moved.round(self.scale.decimals)
         means[cut] = least[cut] / 2 + greatest[cut] / 2
         steps = np.where(cut & on_grid, last - first, self.steps).astype(np.int64)
-        return replace(self, least=least, greatest=greatest, means=means, steps=steps)
+        owners, inside = (
+            self._owners,
+            (least[self._owners] <= self.common) & (self.common <= greatest[self._owners]),
+        )
+        # The other values are taken as evenly spread, so a cut bin keeps its part of them.
+        totals = np.bincount(owners, self.common_shares * inside, len(self)) + self._other_shares * (
+            end - start
+        )
+        shares = np.where(cut[owners], self.common_shares / totals[owners].clip(1e-300), self.common_shares)
+        return Bins(self.scale, least, greatest, means, steps, self.common[inside], shares[inside])
 
     def nearest(self, numbers: Float[np.ndarray, " values"]) -> pd.Index:
         """Averages of numbers, rounded as the column's own values are: to whole numbers, decimals or days."""
@@ -121,10 +143,14 @@ class Bins:
         return self.scale.values(numbers.clip(self.least[0], self.greatest[-1]))
 
     def values(self, codes: Int[np.ndarray, " rows"], random: np.random.Generator | None = None) -> pd.Index:
-        """For each code the value nearest its bin's mean, or with `random` a draw that has this mean."""
+        """For each code the value nearest its bin's mean, or with `random` a draw that has this mean.
+
+        A draw is each of the common values as often as it occurred, and otherwise lies anywhere in the bin.
+        """
         least, greatest, steps = self.least[codes], self.greatest[codes], self.steps[codes]
         width = self._widths[codes]
-        place = np.divide(self.means[codes] - least, width, np.zeros(len(codes)), where=width > 0).clip(0, 1)
+        means = self.means if random is None else self._other_means
+        place = np.divide(means[codes] - least, width, np.zeros(len(codes)), where=width > 0).clip(0, 1)
         if random is not None:
             # A beta density with one parameter at 1 only rises or falls, as a density does within a narrow bin.
             odds = place.clip(1e-9, None) / (1 - place).clip(1e-9, None)
@@ -135,7 +161,29 @@ class Bins:
         else:
             numbers = least + width * np.where(steps > 0, taken / steps.clip(min=1), place)
             numbers = numbers if self.scale.decimals is None else numbers.round(self.scale.decimals)
+        if random is not None and len(self.common):
+            below = np.append(0, self.common_shares.cumsum())
+            first, end = self._owners.searchsorted(codes), self._owners.searchsorted(codes, "right")
+            picked = below.searchsorted(below[first] + random.random(len(codes)), "right") - 1
+            numbers[picked < end] = self.common[picked[picked < end]]
         return self.scale.values(numbers.clip(least, greatest))
+
+    @property
+    def _owners(self) -> Int[np.ndarray, " common"]:
+        """The bin of each common value."""
+        return self.least.searchsorted(self.common, "right") - 1
+
+    @property
+    def _other_shares(self) -> Float[np.ndarray, " bins"]:
+        return (1 - np.bincount(self._owners, self.common_shares, len(self))).clip(0)
+
+    @property
+    def _other_means(self) -> Float[np.ndarray, " bins"]:
+        """Those of the values that are not common."""
+        above = np.bincount(
+            self._owners, self.common_shares * (self.common - self.means[self._owners]), len(self)
+        )
+        return self.means - above / self._other_shares.clip(1e-9)
 
     @property
     def _widths(self) -> Real[np.ndarray, " bins"]:

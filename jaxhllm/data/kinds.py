@@ -235,7 +235,7 @@ def _numeric(tally: Tally, few_bins: bool) -> Reading:
         starts = np.arange(len(numbers))
     else:
         starts = bin_starts(weights, observations, np.isinf(numbers), count, fine_tails=not few_bins)
-    bins = Bins.of(tally.scale, numbers, weights, starts)
+    bins = Bins.of(tally.scale, numbers, weights, starts, observations)
     return Reading("numeric", tuple(map(plain, bins.levels)), tally.dtype, bins)
 
 

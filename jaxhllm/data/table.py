@@ -1,5 +1,6 @@
 """The one place that turns what users pass into checked, encoded rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -38,6 +39,8 @@ class Dataset:
     """What the weights were divided by, to give them a mean of one."""
     pooled: bool = False
     """Whether these are the rows of all processes, and not of this one alone."""
+    columns: Sequence[Column] = ()
+    """The cells behind the codes, for a table that was read for the first time."""
 
 
 def read_table(
@@ -87,6 +90,7 @@ def read_table(
             found.readings[place] = found.as_codes[place]
         dataset = with_frequencies(_encoded(found.variables(gaps), found.columns, kept, incomplete))
     warn_of_guesses(found.ignored, [name for name in doubtful if name in dataset.variables.bins])
+    dataset = replace(dataset, columns=found.columns)
     # The one-byte integers of a sparse matrix are our own, and would overflow in users' hands.
     return (
         replace(dataset, variables=replace(dataset.variables, dtypes={}))

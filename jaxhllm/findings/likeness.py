@@ -54,7 +54,9 @@ def detector_auc(real: Cells, synthetic: Cells, nominal: Bool[np.ndarray, " colu
     folds, areas = np.arange(len(rows)) % _FOLDS, []
     for fold in range(_FOLDS):
         detector = HistGradientBoostingClassifier(categorical_features=categorical, random_state=seed)  # pyright: ignore
-        scores = detector.fit(rows[folds != fold], is_real[folds != fold]).decision_function(rows[folds == fold])
+        scores = detector.fit(rows[folds != fold], is_real[folds != fold]).decision_function(
+            rows[folds == fold]
+        )
         areas.append(chance_above(scores[is_real[folds == fold]], scores[~is_real[folds == fold]]))
     return float(np.mean(areas))
 

@@ -113,7 +113,9 @@ def compare_synthetic(
         name: nearest_distances(cells[name][:_MOST_NEIGHBOURS], cells["table"], nominal)
         for name in list(frames)[1:]
     }
-    nearness = {name: {"median": np.median(own), "copies": np.mean(own == 0)} for name, own in nearest.items()}
+    nearness = {
+        name: {"median": np.median(own), "copies": np.mean(own == 0)} for name, own in nearest.items()
+    }
     return SyntheticComparison(
         **{name: _distances(dataset.variables, codes, order, rng) for name, order in _ORDERS.items()},
         auc=detector_auc(real[:size], cells["synthetic"][:size], nominal, seed),
@@ -126,9 +128,13 @@ def _listed_rows(table: TableLike, counts: CountsLike, rng: np.random.Generator)
     """One row for each observation, in a random order."""
     frame, amounts, _, _ = read_rows(table, counts, None, NO_DECLARATIONS)
     if not are_whole(amounts):
-        raise ValueError("The counts are not whole numbers. Compare with rows that were drawn by those weights.")
+        raise ValueError(
+            "The counts are not whole numbers. Compare with rows that were drawn by those weights."
+        )
     ends = np.cumsum(amounts.round().astype(np.int64))
-    return frame.iloc[ends.searchsorted(rng.choice(ends[-1], min(ends[-1], _MOST_ROWS), replace=False), "right")]
+    return frame.iloc[
+        ends.searchsorted(rng.choice(ends[-1], min(ends[-1], _MOST_ROWS), replace=False), "right")
+    ]
 
 
 def _shuffled(frame: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
@@ -142,9 +148,13 @@ def _stacked(frames: dict[str, pd.DataFrame]) -> pd.DataFrame:
     for argument, frame in frames.items():
         places = Variables(names, ()).places_in(frame.columns)
         if absent := [name for name, place in zip(names, places, strict=True) if place is None]:
-            raise ValueError(f"{argument} lacks the column(s) {listed(absent)}, which the synthetic rows have.")
+            raise ValueError(
+                f"{argument} lacks the column(s) {listed(absent)}, which the synthetic rows have."
+            )
         if len(frame) < _FEWEST_ROWS:
-            raise ValueError(f"{argument} has {len(frame)} row(s). A comparison needs at least {_FEWEST_ROWS}.")
+            raise ValueError(
+                f"{argument} has {len(frame)} row(s). A comparison needs at least {_FEWEST_ROWS}."
+            )
         parts.append(frame.iloc[:, np.array(places, int)].set_axis(frames["synthetic"].columns, axis=1))
     return pd.concat(parts, ignore_index=True)
 
@@ -162,18 +172,25 @@ def _cells(dataset: Dataset, frame: pd.DataFrame) -> Cells:
 
 
 def _distances(
-    variables: Variables, codes: dict[str, Int[np.ndarray, "rows columns"]], order: int, rng: np.random.Generator
+    variables: Variables,
+    codes: dict[str, Int[np.ndarray, "rows columns"]],
+    order: int,
+    rng: np.random.Generator,
 ) -> pd.DataFrame:
     """Chance alone makes a distance larger for fewer rows, so equally many synthetic and held-out rows are used."""
     if comb(len(variables), order) <= _MOST_SETS:
         sets = list(combinations(range(len(variables)), order))
     else:
-        sets = sorted({tuple(sorted(rng.choice(len(variables), order, replace=False))) for _ in range(_MOST_SETS)})
+        sets = sorted(
+            {tuple(sorted(rng.choice(len(variables), order, replace=False))) for _ in range(_MOST_SETS)}
+        )
     others = list(codes)[1:]
     size = min(len(codes[name]) for name in others)
     distances = {
         name: [
-            total_variation(codes["table"][:, own], codes[name][:size, own], [variables.sizes[one] for one in own])
+            total_variation(
+                codes["table"][:, own], codes[name][:size, own], [variables.sizes[one] for one in own]
+            )
             for own in sets
         ]
         for name in others

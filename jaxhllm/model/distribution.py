@@ -14,7 +14,7 @@ from jaxhllm.inference.engine import SWEEPS, Engine, Likelihoods, Method
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.hidden import engine_for
 from jaxhllm.inference.population import Margins
-from jaxhllm.model import imputation, queries
+from jaxhllm.model import imputation, queries, sampling
 from jaxhllm.model.answers import Estimate, like_rows
 from jaxhllm.model.evidence import Evidence, Given
 from jaxhllm.model.intervals import marginal_intervals
@@ -110,6 +110,8 @@ class Distribution(eqx.Module):
         count: int,
         *,
         given: Given = None,
+        rules: bool = True,
+        gaps: bool = False,
         hidden: bool = False,
         method: Method = "auto",
         seed: int | None = None,
@@ -120,6 +122,9 @@ class Distribution(eqx.Module):
         Args:
             count: How many, up to 10^8 rows and 10^9 cells.
             given: What to condition on, by column: a level, a number, a date or a `pd.Interval`.
+            rules: Whether the rows keep the hard rules that `fit` found in its table, which `rules` lists.
+                Without them the rows follow `log_prob` exactly.
+            gaps: Whether cells are left missing, as often and in such rows as they were in that table.
             hidden: Whether to return the hidden variables too.
             seed: Makes the draws repeatable. Without it, each call draws afresh.
             method, sweeps: How to approximate, as the class describes.
@@ -133,7 +138,8 @@ class Distribution(eqx.Module):
         >>> model.sample(2, given={"vote": "Dole"})["vote"].tolist()
         ['Dole', 'Dole']
         """
-        return queries.sample(self._given(given, method, seed, sweeps), count, hidden=hidden)
+        evidence = self._given(given, method, seed, sweeps)
+        return sampling.sample(evidence, count, self.factors.report, rules=rules, gaps=gaps, hidden=hidden)
 
     def most_probable(
         self, given: Given = None, *, method: Method = "auto", seed: int | None = 0, sweeps: int = SWEEPS

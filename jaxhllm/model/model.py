@@ -16,7 +16,7 @@ from jaxhllm.data.variables import Variables
 from jaxhllm.factors.tensors import Factors, potentials, tallies
 from jaxhllm.factors.terms import closure, in_order
 from jaxhllm.io.archive import Archive
-from jaxhllm.model import queries
+from jaxhllm.model import queries, sampling
 from jaxhllm.model.display import as_html, as_text
 from jaxhllm.model.distribution import Distribution
 from jaxhllm.model.exchange import to_networkx, write_uai
@@ -125,6 +125,20 @@ class Model(Distribution):
         {(0, 1): -1}
         """
         return {self.nodes.named(pair): sign for pair, sign in signs(self.nodes, self.factors).items()}
+
+    @property
+    def rules(self) -> pd.DataFrame:
+        """The hard rules that `fit` found in its table, and that `sample` keeps.
+
+        Each has its `columns`, and either the `levels` that they never have together, or the column that they
+        are a `function_of`.
+
+        >>> import jaxhllm as hllm
+        >>> rows = [[a, b, a ^ b] for a in (0, 1) for b in (0, 1)] * 20
+        >>> hllm.fit(rows).rules["levels"].tolist()
+        [(0, 0, 1), (0, 1, 0), (1, 0, 0), (1, 1, 1)]
+        """
+        return sampling.listed_rules(self.variables, self.report)
 
     @property
     def tally(self) -> pd.Series | None:

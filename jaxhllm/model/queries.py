@@ -62,12 +62,6 @@ def marginal(given: Evidence, columns: Columns) -> pd.Series:
     return labelled(pd.Series(answer.values[0], cells(given.variables, keep), name="probability"), answer)
 
 
-def sample(given: Evidence, count: int, *, hidden: bool) -> pd.DataFrame:
-    check_draws(count, len(given.variables))
-    answer = given.engine.draws(given.codes, int(count))
-    return labelled(given.decode(answer.values, draw=True, hidden=hidden), answer)
-
-
 def check_draws(count: int, variables: int) -> None:
     """Refuse a number of rows that cannot be drawn, before any memory is taken for them."""
     if not isinstance(count, Integral) or count < 0:

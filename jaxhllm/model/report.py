@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxhllm.synthesis.traits import Traits
+
 
 class ConvergenceWarning(UserWarning):
     """A fit stopped before it reached its tolerance."""
@@ -92,6 +94,8 @@ class Report:
         default_factory=dict, compare=False, repr=False, metadata={"saved": True}
     )
     """The keywords with which `fit` gives the model again. Empty for other learners."""
+    traits: Traits | None = field(default=None, compare=False, repr=False, metadata={"saved": True})
+    """The table's hard rules and its pattern of gaps, which `sample` keeps. Only `fit` looks for them."""
     extensions: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """A user's own loss, penalty or solver, of which `options` has only the name. They are never saved."""
 

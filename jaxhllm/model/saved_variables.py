@@ -14,7 +14,7 @@ from jaxhllm.io.archive import require, require_known
 from jaxhllm.io.codecs import decode, encode
 
 _PROPERTIES = ("name", "levels", "dtype", "ordered", "categories", "frequencies", "kind", "bins", "rare")
-_BIN_ARRAYS = ("least", "greatest", "means", "steps")
+_BIN_ARRAYS = ("least", "greatest", "means", "steps", "common", "common_shares")
 
 
 def encode_variables(variables: Variables) -> list[dict[str, Any]]:
@@ -89,11 +89,10 @@ def _decode_bins(entry: dict[str, Any], name: Hashable, count: int) -> Bins:
     scale = decode(entry["scale"], Scale)
     require_known([scale.form], get_args(Form), "numbers of the form")
     kind = np.dtype(scale.dtype).kind
-    least, greatest, means, steps = (
-        np.array(list(map(decode, entry[part])), dtype)
-        for part, dtype in zip(
-            _BIN_ARRAYS, [*[float if kind == "f" else np.int64] * 2, float, np.int64], strict=True
-        )
+    number = float if kind == "f" else np.int64
+    least, greatest, means, steps, common, shares = (
+        np.array(list(map(decode, entry.get(part, ()))), dtype)
+        for part, dtype in zip(_BIN_ARRAYS, [number, number, float, np.int64, number, float], strict=True)
     )
     require(
         kind in "ifmM"
@@ -101,10 +100,13 @@ def _decode_bins(entry: dict[str, Any], name: Hashable, count: int) -> Bins:
         and (least <= greatest).all()
         and (greatest[:-1] < least[1:]).all()
         and np.isfinite(means).all()
-        and steps.min() >= 0,
+        and steps.min() >= 0
+        and common.shape == shares.shape
+        and (np.append(least[0], common)[:-1] <= common).all()
+        and (shares >= 0).all(),
         f"the bins of column {name!r} do not fit its levels",
     )
-    return Bins(scale, least, greatest, means, steps)
+    return Bins(scale, least, greatest, means, steps, common, shares)
 
 
 def _decode_rare(entry: dict[str, Any], name: Hashable, levels: Sequence[Hashable]) -> RareLabels:

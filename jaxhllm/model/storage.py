@@ -72,6 +72,7 @@ def read_parts(archive: Archive) -> tuple[Variables, tuple[Factors, ...], Report
     report = decode(archive.sections["report"], Report)
     require(isinstance(report, Report), "it has no report")
     variables = replace(decode_variables(archive.sections["variables"]), ignored=dict(report.ignored))
+    require(not report.traits or report.traits.fit(variables.sizes), "its rules do not fit its columns")
     if "hidden" in archive.sections:
         variables = with_hidden(variables, decode_variables(archive.sections["hidden"]))
         require(len(set(variables.names)) == len(variables), "a hidden variable has the name of a column")

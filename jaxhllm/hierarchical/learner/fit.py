@@ -12,7 +12,8 @@ from jaxhllm._util.progress import Progress
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike, named_columns
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
-from jaxhllm.factors.terms import in_order
+from jaxhllm.factors.tensors import potentials
+from jaxhllm.factors.terms import closure, in_order
 from jaxhllm.hierarchical.choice import (
     Chosen,
     by_criterion,
@@ -32,8 +33,10 @@ from jaxhllm.hierarchical.state import FitState
 from jaxhllm.hierarchical.working_set import initial_state, optimize, optimize_terms
 from jaxhllm.losses.catalog import LossName
 from jaxhllm.model.model import Model
+from jaxhllm.model.structure import scopes
 from jaxhllm.statistics.design_effects import effective_size
 from jaxhllm.statistics.error_rates import Correction, ErrorRate
+from jaxhllm.synthesis.traits import Traits
 from jaxhllm.tuning.splits import Folds, read_validation
 
 Goal = Literal["prediction", "structure"]
@@ -99,7 +102,7 @@ def fit(
         raise ValueError("lam, select and validation are three ways to set lam. Pass only one of them.")
 
     dataset = settings.read(table, counts, weights=weights, strata=strata, clusters=clusters)
-    held_out, devices = None, Devices(settings.devices)
+    held_out, devices, own_rows = None, Devices(settings.devices), dataset
     dataset = devices.pooled(dataset) if lam is None else dataset
     if validation is not None:
         held_out = read_validation(validation, counts, dataset.variables, settings.missing, weights)
@@ -138,11 +141,11 @@ def fit(
     named = named_columns(counts=counts, weights=weights, strata=strata, clusters=clusters)
     named |= ({"goal": goal} if goal != "prediction" else {}) | ({"refit": True} if refit else {})
     named |= error_rate.keywords()
-    return Model(
-        model.variables,
-        model.factors,
-        replace(model.report, selection=selection, **keywords_of(design, lam=float(lam), **named)),
-    )
+    report = replace(model.report, selection=selection, **keywords_of(design, lam=float(lam), **named))
+    if not devices.across_processes:
+        terms = in_order(closure(scopes(potentials(model.factors))))
+        report = replace(report, traits=Traits.of(own_rows, terms))
+    return Model(model.variables, model.factors, report)
 
 
 def check_supported(design: Design, *, goal: Goal, select: Select = "auto", refit: bool = False) -> None:
