@@ -9,10 +9,11 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, Real
+from jaxtyping import Bool, Float, Int, Real
 
 from jaxhllm._util.arrays import ragged, starts
 from jaxhllm.data.variables import MISSING
+from jaxhllm.inference.blocks import Block, find_blocks
 from jaxhllm.inference.elimination import log_sum, possible_draws
 from jaxhllm.inference.gibbs import Chains, schedule, sweep
 from jaxhllm.inference.graph import FactorGraph
@@ -85,14 +86,27 @@ class Run:
     def __init__(self, sampler: Sampler, codes: Int[np.ndarray, "padded variables"], count: int) -> None:
         self.sampler, self._codes, self._count = sampler, codes, count
         self._row_of_chain = np.repeat(np.arange(len(codes)), sampler.chains // len(codes))
+        self._blocks: list[Block] = []
         self._free = jax.device_put((codes == MISSING)[self._row_of_chain].T)
         # A short pilot finds the levels' rough frequencies, which make a base far closer to the model.
         pilot = max(10, sampler.sweeps // 8)
         self._anneal(np.zeros((sum(sampler.graph.sizes), len(codes))), pilot)
-        base = np.log(self._frequencies(pilot))
-        self._anneal(base, sampler.sweeps)
+        self._start = np.log(self._frequencies(pilot))
+        self.restart()
         if effective_share(self.shares).min() < _ENOUGH_SHARE:
-            self._anneal(base, _SLOWER * sampler.sweeps)
+            self._anneal(self._start, _SLOWER * sampler.sweeps)
+
+    def restart(self) -> None:
+        """Anneal new chains, which owe nothing to the present ones."""
+        self._anneal(self._start, self.sampler.sweeps)
+
+    def move_in_blocks(self, slow: Bool[np.ndarray, " variables"]) -> bool:
+        """From now on, also move blocks of these variables. False if that is nothing new."""
+        # The chains of several rows are too few for each, and the rows' blocks would differ.
+        if self._blocks or len(self._codes) > 1:
+            return False
+        self._blocks = find_blocks(self.sampler.graph, np.asarray(self._chains.states), slow)
+        return bool(self._blocks)
 
     @property
     def shares(self) -> Float[np.ndarray, "rows chains"]:
@@ -115,6 +129,10 @@ class Run:
         # The same setting on every call, whatever the caller's, keeps to one compilation.
         with jax.enable_x64(False):
             self._chains = sweep(sampler.schedule, sampler.values, *arguments)
+        if self._blocks and power == 1:
+            states = np.array(self._chains.states)
+            self._first_energy += sum(block.move(states, sampler.rng) for block in self._blocks)
+            self._chains = self._chains._replace(states=jax.device_put(states))
 
     def _anneal(self, base: Float[np.ndarray, "all_levels padded"], steps: int) -> None:
         """Restart the chains from `base`, and move them to the model. A log-weight is the mean of `energy - base`."""

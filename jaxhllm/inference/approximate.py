@@ -17,8 +17,9 @@ from jaxhllm.inference.exact import Codes
 _LARGEST_R_HAT, _SMALLEST_EFFECTIVE_SHARE = 1.1, 0.1
 # The fewest chains for a row: enough for a standard error, or for draws and modes only enough to compare them.
 _FOR_ERRORS, _FOR_STATES = 32, 8
-# Successive draws from one chain are at most this many sweeps apart.
-_MOST_THINNING = 20
+# Chains that need more sweeps than this to forget their state also move in blocks. Those are made of the variables
+# that need more than the second number.
+_SLOW_CHAIN, _SLOW_VARIABLE = 20, 3
 
 
 @dataclass(frozen=True)
@@ -119,14 +120,18 @@ class TableEstimator(Sampler):
             checks.append(observed.mixing)
             chains = observed.shares.shape[1]
             for done in range(0, repeats[rows].max(), chains):
-                for _ in range(observed.thinning):
+                shares = observed.shares
+                if done and observed.thinning >= self.sweeps:
+                    run.restart()
+                    shares = run.shares
+                for _ in range(observed.thinning if observed.thinning < self.sweeps else 0):
                     run.advance()
                 states = run.states
                 for place, row in enumerate(rows):
                     # Chains that have mixed are alike, and picking by weight would only repeat some of them.
                     picked = np.arange(min(int(repeats[row]) - done, chains))
                     if observed.r_hats[place] > _LARGEST_R_HAT:
-                        picked = self.rng.choice(chains, len(picked), p=observed.shares[place])
+                        picked = self.rng.choice(chains, len(picked), p=shares[place])
                     filled[first[row] + done + np.arange(len(picked))] = states[:, place, picked].T
         return Answer(filled, None, Mixing.worst(checks))
 
@@ -160,7 +165,7 @@ class _Observed:
     shares: Float[np.ndarray, "rows chains"]
     r_hats: Float[np.ndarray, " rows"]
     thinning: int
-    """After this many sweeps a chain's state is about independent of the last."""
+    """After this many sweeps a chain's state is about independent of the last. It is `sweeps` if none will do."""
 
     @property
     def mixing(self) -> Mixing:
@@ -178,10 +183,15 @@ def _observe(run: Run, keep: Sequence[int] = ()) -> _Observed:
             cells[sweep] = cells[sweep] * run.sampler.graph.sizes[variable] + states[variable]
         moments.add(np.concatenate([states, (run.energy - origin)[None]]))
     ratios = moments.ratios.max(axis=0)
+    slow = moments.ratios[:-1, 0] * sweeps > _SLOW_VARIABLE
+    if ratios.max() * sweeps > _SLOW_CHAIN and run.move_in_blocks(slow):
+        for _ in range(sweeps // 8):
+            run.advance()
+        return _observe(run, keep)
     r_hats, shares = np.sqrt(1 + ratios), run.shares
     # Uneven weights only add noise where the chains have mixed anyway.
     shares[(r_hats <= _LARGEST_R_HAT) & (effective_share(shares) < 0.5)] = 1 / shares.shape[1]
-    thinning = int(np.clip(np.ceil(ratios.max() * sweeps), 1, _MOST_THINNING))
+    thinning = int(np.clip(np.ceil(ratios.max() * sweeps), 1, sweeps))
     return _Observed(cells, moments.means[-1] + origin, shares, r_hats, thinning)
 
 

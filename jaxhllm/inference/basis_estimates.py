@@ -6,17 +6,18 @@ from functools import cache, cached_property
 from math import prod
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxhllm._util.arrays import starts
 from jaxhllm.data.variables import MISSING
 from jaxhllm.inference.annealing import effective_share
 from jaxhllm.inference.approximate import Answer, Mixing, frequencies, standard_error
+from jaxhllm.inference.blocks import Block, States, find_blocks, persistence
 from jaxhllm.inference.elimination import log_sum, possible_draws
 from jaxhllm.inference.exact import Codes
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.population import Margins, Population, hold, powers
-from jaxhllm.inference.single_site import Conditional, PerLevel, SingleSiteChains, States, Update, masses_of
+from jaxhllm.inference.single_site import Conditional, PerLevel, SingleSiteChains, Update, masses_of
 
 # The chains of one row, and the fewest for each of many. Up to `_SHARED` rows get the full number.
 _CHAINS, _FEWEST_CHAINS, _SHARED = 1024, 6, 2
@@ -24,8 +25,10 @@ _CHAINS, _FEWEST_CHAINS, _SHARED = 1024, 6, 2
 _WEIGHTED_CHAINS, _FEWEST_WEIGHTED = 128, 16
 # At most this many cells are redrawn together, so that a batch stays in the processor's cache.
 _BATCH_CELLS, _MOST_BATCH_CHAINS = 2**16, 2**14
-# Each of more draws than this for one row continues an earlier one's chain, for a twentieth of the sweeps.
-_MOST_FRESH_DRAWS = 4096
+# One row's draws come from at most this many chains at a time.
+_MOST_CHAINS_FOR_DRAWS = 4096
+# A variable is slow if its `persistence` over a twentieth of the sweeps is above this.
+_SLOW = 0.03
 # A level's share counts as at least this, so that the base distribution misses none.
 _LEAST_SHARE = 1e-7
 # In a start that is impossible, a cell keeps its level unless that costs this many nats.
@@ -92,21 +95,50 @@ class BasisEstimator:
 
     def draws(self, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> Answer:
         filled, first, checks = np.repeat(codes, repeats, axis=0), starts(repeats), []
-        fresh = np.minimum(repeats, _MOST_FRESH_DRAWS)
-        members = int(np.clip(fresh.max(), _CHAINS // 2, _MOST_FRESH_DRAWS))
-        fresh[(codes == MISSING).all(axis=1)] = members
-        batches = np.cumsum(fresh * self._cost(codes)) // _BATCH_CELLS
-        for rows in np.split(np.arange(len(codes)), 1 + np.flatnonzero(np.diff(batches))):
-            chains = self._start(codes[rows], fresh[rows], members)
+        members = int(np.clip(repeats.max(), _CHAINS // 2, _MOST_CHAINS_FOR_DRAWS))
+        # A row with many draws has chains of its own, which can then learn their blocks from each other.
+        alone = (repeats > _CHAINS // 2) | (codes == MISSING).all(axis=1) | (len(codes) == 1)
+        for row in np.flatnonzero(alone):
+            batches = self._independent_batches(codes[[row]], members)
+            for done in range(0, repeats[row], members):
+                states, mixing = next(batches)
+                picked = self._rng.permutation(members)[: repeats[row] - done]
+                filled[first[row] + done + np.arange(len(picked))] = states.T[picked]
+                checks.append(mixing)
+        others = np.flatnonzero(~alone)
+        groups = np.cumsum((repeats * self._cost(codes))[others]) // _BATCH_CELLS
+        for rows in np.split(others, 1 + np.flatnonzero(np.diff(groups))) if len(others) else ():
+            chains = self._start(codes[rows], repeats[rows], members)
             checks.append(self._run(chains))
-            row = np.repeat(rows, fresh[rows])
-            copy = np.concatenate([self._rng.permutation(count) for count in fresh[rows]])
-            while (wanted := copy < repeats[row]).any():
-                filled[(first[row] + copy)[wanted]] = chains.states.T[wanted]
-                if ((copy := copy + fresh[row]) < repeats[row]).any():
-                    for _ in range(max(self._sweeps // 20, 1)):
-                        self._advance(chains)
+            copy = np.concatenate([self._rng.permutation(count) for count in repeats[rows]])
+            filled[np.repeat(first[rows], repeats[rows]) + copy] = chains.states.T
         return Answer(filled, None, Mixing.worst(checks))
+
+    def _independent_batches(self, row: Codes, members: int) -> Iterator[tuple[States, Mixing]]:
+        """The chains go on for as long as they forget each batch by the next. If they do not, new ones start."""
+        steps = max(self._sweeps // 20, 2)
+        while True:
+            chains = self._start(row, np.array([members]), members)
+            mixing = self._run(chains)
+            slow = self._remembered(chains, steps, [])
+            blocks = find_blocks(self._graph, chains.states, slow)
+            if blocks:
+                self._remembered(chains, 2 * steps, blocks)
+            yield chains.states, mixing
+            while not self._remembered(chains, steps * (1 + slow.any()), blocks).any():
+                yield chains.states, mixing
+            self._population.cache_clear()
+
+    def _remembered(
+        self, chains: SingleSiteChains, steps: int, blocks: list[Block]
+    ) -> Bool[np.ndarray, " variables"]:
+        """Advance the chains, and tell which variables still resemble what they were."""
+        before = chains.states.copy()
+        for _ in range(steps):
+            if blocks:
+                chains.move(blocks)
+            self._advance(chains)
+        return persistence(before, chains.states) > _SLOW
 
     def modes(self, codes: Codes) -> Answer:
         filled = codes.copy()

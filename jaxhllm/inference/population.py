@@ -14,8 +14,9 @@ from jaxtyping import Float, Int
 
 from jaxhllm._util.arrays import chunks, starts
 from jaxhllm.data.variables import MISSING
+from jaxhllm.inference.blocks import States
 from jaxhllm.inference.elimination import possible_draws
-from jaxhllm.inference.single_site import Conditional, PerLevel, SingleSiteChains, States, masses_of
+from jaxhllm.inference.single_site import Conditional, PerLevel, SingleSiteChains, masses_of
 
 # Each update takes this many rounds of proportional fitting, and changes a main effect by at most this many nats.
 _ROUNDS, _LONGEST_STEP, _LARGEST_CHANGE = 3, 2.0, 25.0

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxhllm.inference.basis_terms import Features, Slice
+from jaxhllm.inference.blocks import Block, States
 from jaxhllm.inference.graph import FactorGraph
 
-States = Int[np.ndarray, "variables chains"]
 PerLevel = Float[np.ndarray, "levels chains"]
 
 # Smaller exponentials would be subnormal, which is slow. This one is still far too small to be drawn.
@@ -94,7 +94,7 @@ class SingleSiteChains:
         assert terms is not None
         self.states, self.free = np.array(states, np.int32, order="C"), free
         self._conditionals, self._first, self._rng = conditionals, terms.first, rng
-        self._features = terms.features(self.states)
+        self._terms, self._features = terms, terms.features(self.states)
         self._turns = [
             (conditional, slice(None) if mask.all() else np.flatnonzero(mask))
             for conditional, mask in zip(conditionals, free, strict=True)
@@ -109,6 +109,12 @@ class SingleSiteChains:
             else:
                 energies = conditional.energies(self.states.take(chains, 1), self._features.take(chains, 1))
             yield Update(conditional.variable, chains, energies)
+
+    def move(self, blocks: Sequence[Block]) -> None:
+        """One move of each block, whose variables must be free in all chains."""
+        for block in blocks:
+            block.move(self.states, self._rng, self.adjustments)
+        self._features = self._terms.features(self.states)
 
     def redraw(self, update: Update, masses: PerLevel) -> None:
         """Give the variable new levels, in proportion to these masses."""
