@@ -125,6 +125,8 @@ class BasisEstimator:
             if blocks:
                 self._remembered(chains, 2 * steps, blocks)
             yield chains.states, mixing
+            # Chains with held margins only swap their blocks, so the next batch would have the same ones.
+            blocks = [] if chains.adjustments else blocks
             while not self._remembered(chains, steps * (1 + slow.any()), blocks).any():
                 yield chains.states, mixing
             self._population.cache_clear()

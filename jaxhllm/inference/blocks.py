@@ -5,7 +5,6 @@ states they take jointly. A tree of pairs is fitted to those states, a block is 
 Metropolis-Hastings rule accepts or rejects the draw. So the model's distribution is kept, however poor the tree.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Self
@@ -47,10 +46,8 @@ class Block:
         smooth = BasisTerms(terms, smooth.matrices) if smooth and terms else None
         return cls(links, shares, replace(tables, tally=graph.tally, basis_terms=smooth))
 
-    def move(
-        self, states: States, rng: np.random.Generator, added: Sequence[Float[np.ndarray, " levels"]] = ()
-    ) -> Float[np.ndarray, " chains"]:
-        """Change the states in place, and give each chain's change in energy. `added` adjusts the main effects."""
+    def move(self, states: States, rng: np.random.Generator) -> Float[np.ndarray, " chains"]:
+        """Change the states in place, and give each chain's change in energy."""
         proposed, odds = states.copy(), np.zeros(states.shape[1])
         for (parent, variable), shares in zip(self.links, self.shares, strict=True):
             # With each row's number added, the rows' distribution functions make one ascending list.
@@ -59,12 +56,21 @@ class Block:
             drawn = below.searchsorted(given + rng.random(len(given))) - given * shares.shape[1]
             old, new = states[variable], drawn.clip(0, shares.shape[1] - 1)
             odds += np.log(shares[states[parent], old] / shares[given, new])
-            odds += added[variable][new] - added[variable][old] if len(added) else 0
             proposed[variable] = new
         change = self.graph.energy(proposed.T) - self.graph.energy(states.T)
         accepted = change + odds > -rng.exponential(size=len(odds))
         np.copyto(states, proposed, where=accepted)
         return np.where(accepted, change, 0)
+
+    def swap(self, states: States, rng: np.random.Generator) -> None:
+        """Let random pairs of chains exchange the block, which leaves every margin as it is."""
+        order, partners = rng.permutation(states.shape[1]), np.empty(states.shape[1], int)
+        partners[order] = order[::-1]
+        proposed, members = states.copy(), [variable for _, variable in self.links]
+        proposed[members] = states[members][:, partners]
+        odds = self.graph.energy(proposed.T) - self.graph.energy(states.T)
+        thresholds = -rng.exponential(size=len(odds))[np.minimum(partners, np.arange(len(odds)))]
+        np.copyto(states, proposed, where=odds + odds[partners] > thresholds)
 
 
 def find_blocks(graph: FactorGraph, states: States, slow: Bool[np.ndarray, " variables"]) -> list[Block]:

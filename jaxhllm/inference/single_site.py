@@ -111,9 +111,9 @@ class SingleSiteChains:
             yield Update(conditional.variable, chains, energies)
 
     def move(self, blocks: Sequence[Block]) -> None:
-        """One move of each block, whose variables must be free in all chains."""
+        """One move of each block, whose variables must be free in all chains. Held margins stay as they are."""
         for block in blocks:
-            block.move(self.states, self._rng, self.adjustments)
+            (block.swap if self.adjustments else block.move)(self.states, self._rng)
         self._features = self._terms.features(self.states)
 
     def redraw(self, update: Update, masses: PerLevel) -> None:

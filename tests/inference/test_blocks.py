@@ -52,6 +52,18 @@ def test_block_moves_find_the_groups_and_reach_the_model_from_wrong_shares():
     np.testing.assert_allclose(energy, graph.energy(states.T))
 
 
+def test_swaps_keep_the_margins_and_restore_the_link_between_the_groups():
+    graph, rng = copies(), np.random.default_rng(0)
+    states = rng.choice(STATES, 20_000, p=probabilities(graph)).T.copy()
+    states[4:] = rng.permutation(states[4:], axis=1)
+    assert distance(graph, states.T) > 0.05
+    before = np.sort(states, axis=1)
+    for block in find_blocks(graph, states, np.ones(8, bool)) * 10:
+        block.swap(states, rng)
+    assert distance(graph, states.T) < 0.015
+    np.testing.assert_array_equal(np.sort(states, axis=1), before)
+
+
 @pytest.mark.parametrize(("in_basis", "chains"), [(False, 1024), (True, 4096)])
 def test_many_draws_are_right_and_independent(in_basis, chains):
     graph = copies(in_basis)

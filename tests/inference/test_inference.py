@@ -239,19 +239,20 @@ def test_estimates_lie_within_their_standard_errors(compilations):
     assert len(compilations) <= 1
 
 
-def test_chains_that_cannot_cross_are_reported_and_weighted():
-    """Two columns must agree, so no chain ever moves."""
+def test_chains_that_cannot_cross_alone_move_in_blocks_or_are_reported():
+    """Two columns must agree, so neither can ever change alone."""
     unequal = ImpossibleCells(np.array([[0, 1], [0, 1]]), np.array([[0, 1], [1, 0]]))
-    model = build((2, 2), [((0,), np.log([0.2, 0.8]))], unequal)
+    model = build((2, 2, 2), [((0,), np.log([0.2, 0.8]))], unequal)
+    rows = model.sample(2000, seed=0, method="approximate", sweeps=40)
+    assert rows.attrs["mixed"]
+    assert (rows[0] == rows[1]).all()
+    assert rows[0].mean() == pytest.approx(0.8, abs=0.03)
+    # The chains of several rows have only their weights.
     with pytest.warns(MixingWarning, match="Raise sweeps") as caught:
-        shares = model.marginal(1, method="approximate", sweeps=20)
+        shares = model.predict_proba([[None, None, 0], [None, None, 1]], 1, method="approximate", sweeps=20)
     assert caught[0].filename == __file__
     assert not shares.attrs["mixed"]
-    assert abs(shares[1] - 0.8) < 4 * shares.attrs["standard_error"][1] < 0.06
-    with pytest.warns(MixingWarning):
-        rows = model.sample(2000, seed=0, method="approximate", sweeps=20)
-    assert (rows[0] == rows[1]).all()
-    assert rows[0].mean() == pytest.approx(0.8, abs=0.06)
+    assert abs(shares[1][0] - 0.8) < 4 * shares.attrs["standard_error"][0][1] < 0.09
 
 
 def test_two_far_modes_get_their_shares():
@@ -260,8 +261,8 @@ def test_two_far_modes_get_their_shares():
     fields = [((i,), np.array([0, 0.005])) for i in range(64)]
     model = build((2,) * 64, fields + [(side, 1.5 * np.eye(2)) for side in sides])
     for seed in range(2):
-        with pytest.warns(MixingWarning):
-            shares = model.marginal(27, method="approximate", seed=seed, sweeps=100)
+        shares = model.marginal(27, method="approximate", seed=seed, sweeps=100)
+        assert shares.attrs["mixed"]
         assert abs(shares[1] - model.marginal(27)[1]) < 3 * shares.attrs["standard_error"][1] < 0.15
 
 
