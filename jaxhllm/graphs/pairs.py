@@ -144,7 +144,8 @@ def _by_products(
     # Sums of small whole numbers are exact in float32, which is twice as fast.
     whole = bool((weights == np.rint(weights)).all())
     products = np.zeros((len(level) + 1,) * 2)
-    for rows in chunks(len(weights), min(len(products), 2048)):
+    # A chunk is short enough for the processor's cache, unless the columns are many.
+    for rows in chunks(len(weights), 2048):
         chunk = weights[rows]
         dtype = np.float32 if whole and chunk.sum() < 2**24 else np.float64
         indicators = np.ones((len(products), len(chunk)), dtype)

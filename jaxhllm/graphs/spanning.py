@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxhllm._util.arrays import chunks
 from jaxhllm.graphs.pairs import PairTables
 
 # Lengths that agree to this many digits of the longest are tied: the rest is rounding error.
 _DIGITS = 11
 # Mutual information below this is rounding error.
 _NO_INFORMATION = 1e-12
+# Above the keys of all edges.
+_NO_EDGE, _DONE = 2**62, 2**62 + 1
 
 
 def minimum_spanning_forest(
@@ -25,18 +28,42 @@ def minimum_spanning_forest(
     >>> minimum_spanning_forest(np.array([[0, 1, 1], [1, 0, 1], [1, 1, 0.0]])).tolist()
     [[0, 1], [0, 2]]
     """
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import minimum_spanning_tree
+    return spanning_forests(lengths, np.ones((1, len(lengths)), bool), allowed)[0]
 
-    usable = np.isfinite(lengths) if allowed is None else np.isfinite(lengths) & allowed
-    first, second = np.nonzero(np.triu(usable, 1))
-    values = lengths[first, second]
-    rounded = np.round(values / (np.abs(values).max(initial=0) or 1), _DIGITS)
-    # Distinct ranks have one minimum spanning forest, whatever SciPy does with ties.
-    ranks = np.empty(len(values))
-    ranks[np.argsort(rounded, kind="stable")] = np.arange(1, len(values) + 1)
-    graph = csr_array((ranks, (first.astype(np.int32), second.astype(np.int32))), shape=lengths.shape)
-    return np.unique(np.sort(np.column_stack(minimum_spanning_tree(graph).nonzero()), axis=1), axis=0)
+
+def spanning_forests(
+    lengths: Float[np.ndarray, "nodes nodes"],
+    subsets: Bool[np.ndarray, "subsets nodes"],
+    allowed: Bool[np.ndarray, "nodes nodes"] | None = None,
+) -> list[Int[np.ndarray, "edges 2"]]:
+    """`minimum_spanning_forest` within each subset of the nodes. Prim's method runs on all of them at once."""
+    keys, forests = _keys(lengths, allowed), []
+    for part in chunks(len(subsets), 32 * len(keys)):
+        # A node that is joined already, or is outside the subset, has a floor that keeps it from being picked.
+        floors, each = np.where(subsets[part], -_DONE, _DONE), np.arange(len(subsets[part]))
+        nearest = np.maximum(floors, _NO_EDGE)
+        picked = np.empty((subsets[part].sum(axis=1).max(), len(each)), np.int64)
+        for step in picked:
+            nodes = nearest.argmin(axis=1)
+            step[:], floors[each, nodes] = nearest[each, nodes], _DONE
+            np.maximum(np.minimum(nearest, keys[nodes], out=nearest), floors, out=nearest)
+        forests += [
+            np.column_stack(np.divmod(np.sort(own[own < _NO_EDGE] % keys.size), len(keys)))
+            for own in picked.T
+        ]
+    return forests
+
+
+def _keys(
+    lengths: Float[np.ndarray, "nodes nodes"], allowed: Bool[np.ndarray, "nodes nodes"] | None
+) -> Int[np.ndarray, "nodes nodes"]:
+    """Whole numbers that order the edges by rounded length and then by place. The remainder by `size` is the place."""
+    usable = np.triu(np.isfinite(lengths) if allowed is None else np.isfinite(lengths) & allowed, 1)
+    values, keys = lengths[usable], np.full(lengths.shape, _NO_EDGE)
+    steps = min(10**_DIGITS, _NO_EDGE // 2 // max(keys.size, 1))
+    rounded = np.rint(values / (np.abs(values).max(initial=0) or 1) * steps).astype(np.int64)
+    keys[usable] = rounded * keys.size + np.flatnonzero(usable)
+    return np.minimum(keys, keys.T)
 
 
 def maximum_spanning_forest(weights: Float[np.ndarray, "nodes nodes"]) -> Int[np.ndarray, "edges 2"]:
@@ -68,14 +95,15 @@ def parents_in(edges: Int[np.ndarray, "edges 2"], nodes: int) -> Int[np.ndarray,
     >>> parents_in(np.array([[0, 2], [1, 2]]), 4).tolist()
     [-1, 2, 0, -1]
     """
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import breadth_first_order, connected_components
-
-    def graph(links: Int[np.ndarray, "links 2"], size: int) -> csr_array:
-        return csr_array((np.ones(len(links)), tuple(links.astype(np.int32).T)), shape=(size, size))
-
-    roots = np.unique(connected_components(graph(edges, nodes), directed=False)[1], return_index=True)[1]
-    # One more node, above all the roots, lets one search cover the forest.
-    above = np.column_stack([np.full(len(roots), nodes), roots])
-    _, parents = breadth_first_order(graph(np.vstack([edges, above]), nodes + 1), nodes, directed=False)
-    return np.where(parents == nodes, -1, parents)[:nodes]
+    neighbours: list[list[int]] = [[] for _ in range(nodes)]
+    for a, b in edges.tolist():
+        neighbours[a].append(b)
+        neighbours[b].append(a)
+    parents: dict[int, int] = {}
+    waiting = [(root, -1) for root in reversed(range(nodes))]
+    while waiting:
+        node, parent = waiting.pop()
+        if node not in parents:
+            parents[node] = parent
+            waiting += [(other, node) for other in neighbours[node]]
+    return np.array([parents[node] for node in range(nodes)], int)

@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from math import prod
-from typing import Any, ClassVar, NamedTuple
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,6 +27,8 @@ from jaxhllm.inference.planning import plan
 # Messages are products, and not sums of logarithms. With log-potentials between `LOWEST` and zero, twice
 # `_MOST_UNSCALED` factors multiply without underflow, even times two rescaled messages at `_SMALLEST`.
 LOWEST, _MOST_UNSCALED, _SMALLEST = -35.0, 8, 1e-140
+# A table of merged factors must be cheap beside the rows that read it, and stay in the processor's cache.
+_ROWS_PER_CELL, _MOST_MERGED_CELLS = 16, 2048
 
 # The first axis runs over several sets of log-potentials, such as the starts of EM.
 Values = Float[np.ndarray, "sets *scope patterns"]
@@ -266,22 +267,54 @@ class PatternElimination:
 
 
 class CompleteRows:
-    """`PatternElimination` for rows with nothing to eliminate: a sparse matrix marks the cells of each row."""
+    """`PatternElimination` for rows with nothing to eliminate.
 
-    # The matrices' ones would be two thirds of a mixture's memory, so matrices of one size share them.
-    _ones: ClassVar[WeakValueDictionary[int, np.ndarray]] = WeakValueDictionary()
+    Factors are added up into a few larger tables, and a sparse matrix marks each row's cell in each of those.
+    """
 
     def __init__(self, graph: FactorGraph, codes: Codes) -> None:
         from scipy.sparse import csr_array
 
-        cells = graph.cells(codes)
-        bounds = np.arange(len(codes) + 1, dtype=np.int32) * cells.shape[1]
-        if (ones := self._ones.get(cells.size)) is None:
-            ones = self._ones[cells.size] = np.ones(cells.size)
-        self._matrix = csr_array((ones, cells.ravel(), bounds), (len(codes), len(graph.values)))
+        marks, pairs, size = [], [], 0
+        for variables, factors in _merged(graph, min(len(codes) // _ROWS_PER_CELL, _MOST_MERGED_CELLS)):
+            sizes, cells = [graph.sizes[variable] for variable in variables], np.zeros(len(codes), np.int32)
+            for variable, levels in zip(variables, sizes, strict=True):
+                cells *= levels
+                cells += codes[:, variable]
+            marks.append(cells + size)
+            states = np.indices(sizes).reshape(len(sizes), prod(sizes))
+            strides = [[axes.get(variable, 0) for variable in variables] for _, axes in factors]
+            pairs.append(states.T @ np.array(strides, int).T + [start for start, _ in factors])
+            size += prod(sizes)
+        bounds = np.cumsum(np.repeat([0, *(own.shape[1] for own in pairs)], [1, *map(len, pairs)]))
+        self._sums = csr_array(
+            (np.ones(bounds[-1]), np.concatenate(pairs, axis=None), bounds), (size, len(graph.values))
+        )
+        cells, bounds = np.column_stack(marks).ravel(), np.arange(len(codes) + 1, dtype=np.int32) * len(marks)
+        self._marks = csr_array((np.ones(len(cells)), cells, bounds), (len(codes), size))
+        # SciPy would otherwise transpose at each product.
+        self._transposed = self._sums.T, self._marks.T
 
     def forward(self, logs: PerCell) -> tuple[PerRow, Callable[[np.ndarray], PerCell]]:
-        return (self._matrix @ logs.T).T, lambda counts: np.broadcast_to(counts @ self._matrix, logs.shape)
+        def backward(counts: np.ndarray) -> PerCell:
+            sums, marks = self._transposed
+            return np.broadcast_to(sums @ (marks @ counts), logs.shape)
+
+        return (self._marks @ (self._sums @ logs.T)).T, backward
+
+
+def _merged(graph: FactorGraph, most_cells: int) -> list[tuple[set[int], list[tuple[int, dict[int, int]]]]]:
+    """Groups of factors, with their variables. A factor is its first cell, and its stride for each variable."""
+    groups, group_of = [], {}
+    for scope, strides, start in graph.factors:
+        near = [*(group_of[variable] for variable in scope if variable in group_of), *groups[-1:]]
+        fitting = (own for own in near if prod(graph.sizes[v] for v in own[0].union(scope)) <= most_cells)
+        if (group := next(fitting, None)) is None:
+            groups.append(group := (set(), []))
+        group[0].update(scope)
+        group[1].append((start, dict(zip(scope, strides, strict=True))))
+        group_of |= dict.fromkeys(scope, group)
+    return groups
 
 
 def _sum_by(values: np.ndarray, groups: Int[np.ndarray, " last"], size: int) -> np.ndarray:

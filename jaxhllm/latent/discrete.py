@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxhllm._util.arrays import ragged
 from jaxhllm._util.checks import check_choice, check_number
 from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.survey import observations_of, read_coarsely
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
-from jaxhllm.data.variables import Variables
+from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.factors.tensors import pack_tables
 from jaxhllm.graphs.bayesian import Cells, Network
 from jaxhllm.graphs.pairs import PairTables, pair_tables
@@ -28,10 +29,14 @@ from jaxhllm.model.model import Model
 from jaxhllm.model.nodes import with_gaps, with_hidden
 from jaxhllm.model.report import Report
 from jaxhllm.model.topology import Topology
-from jaxhllm.solvers.em import EMOptions, Maximum, Points
+from jaxhllm.solvers.em import EMOptions, Maximum
 
 # This share of a starting table is random, so that the starts differ and no cell begins at zero.
 _NOISE = 0.2
+# Indicators come in blocks of so many rows, whose products stay in the processor's cache.
+_BLOCK = 2048
+# They are sparse matrices past this many levels for each column, or this many cells in all.
+_MOST_DENSE_LEVELS, _MOST_DENSE_CELLS = 32, 2**27
 
 
 class DiscreteFit(NamedTuple):
@@ -77,6 +82,36 @@ class DiscreteRows:
         codes, places = distinct_rows(self.values, self.sizes)
         return replace(self, values=codes, counts=np.bincount(places, self.counts))
 
+    def sample(self, draws: int, seed: int | None) -> Self:
+        """So many observations, drawn at random, or the rows themselves if they are not many more."""
+        if len(self.counts) <= 2 * draws:
+            return self
+        counts = np.random.default_rng(seed).multinomial(draws, self.counts / self.counts.sum())
+        return replace(self, values=self.values[counts > 0], counts=counts[counts > 0].astype(float))
+
+    @cached_property
+    def columns(self) -> Int[np.ndarray, "columns rows"]:
+        return np.ascontiguousarray(self.values.T)
+
+    @cached_property
+    def incomplete(self) -> bool:
+        return bool(self.values.min() == MISSING)
+
+    @cached_property
+    def indicators(self) -> list[tuple[Float[np.ndarray, " block"], Any]]:
+        """For each block of rows, their counts and a matrix: a row of ones, and one for each level of each column."""
+        from scipy.sparse import csc_array
+
+        column, level = ragged(np.array(self.sizes))
+        dense = len(level) <= min(_MOST_DENSE_LEVELS * len(self.sizes), _MOST_DENSE_CELLS / len(self.counts))
+        blocks = []
+        for first in range(0, len(self.counts), _BLOCK):
+            marked = self.columns[column, first : first + _BLOCK] == level[:, None]
+            marked = np.insert(marked, 0, True, axis=0)
+            matrix = marked.astype(np.float32) if dense else csc_array(marked, dtype=np.float32)
+            blocks.append((self.counts[first : first + _BLOCK], matrix))
+        return blocks
+
     @cached_property
     def margins(self) -> list[Float[np.ndarray, " levels"]]:
         """The count of each level of each column. Missing cells, whose code is -1, are left out."""
@@ -118,13 +153,11 @@ class DiscreteRows:
         network = Network.of_forest(self.sizes + (states or self.hidden_states(topology)), parents)
         rng, restarts = np.random.default_rng(options.seed), options.restarts if topology.hidden else 1
         starts = np.array([self._start(topology, network, rng) for _ in range(restarts)])
-        return DiscreteFit(topology, network, *self.fit_network(network, starts, options))
-
-    def fit_network(self, network: Network, starts: Points, options: EMOptions) -> tuple[Maximum, Score]:
         expectation = self.expectation(network)
         maximum = network.fit(expectation, starts, self.smoothing, options)
         (log_likelihood,), (counts,) = expectation(maximum.point[None])
-        return maximum, score_of(network, maximum.point, counts, log_likelihood, self.counts.sum())
+        score = score_of(network, maximum.point, counts, log_likelihood, self.counts.sum())
+        return DiscreteFit(topology, network, maximum, score)
 
     def completed(self, columns: Sequence[int], fit: DiscreteFit, rng: np.random.Generator) -> Self:
         """The rows with a draw of each hidden node of a fit to these columns, as further columns."""

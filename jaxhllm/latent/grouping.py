@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxhllm._util.checks import check_number
-from jaxhllm.graphs.spanning import minimum_spanning_forest
+from jaxhllm.graphs.spanning import minimum_spanning_forest, spanning_forests
 from jaxhllm.latent.information import Distances, Square
 from jaxhllm.latent.joining import Edge, Vector, neighbour_joining, recursive_grouping
 from jaxhllm.latent.refining import refine
@@ -52,9 +52,12 @@ def spanning(distances: Distances, radius: float = np.inf) -> Skeleton:
     pairs = set(map(tuple, minimum_spanning_forest(matrix, allowed=distances.connected).tolist()))
     balls = (matrix <= radius * (1 + _ROUNDING)) & distances.connected
     if (balls != distances.connected).any():
-        local = set().union(*(_spanning_pairs(matrix, ball) for ball in np.unique(balls, axis=0)))
+        forests = spanning_forests(matrix, np.unique(balls, axis=0))
+        closing = np.array(sorted(set(map(tuple, np.vstack(forests).tolist())) - pairs), int).reshape(-1, 2)
         # An edge at the rim of a ball may only bridge a path just outside it, so the balls of its ends must agree.
-        pairs |= {(a, b) for a, b in local - pairs if (a, b) in _spanning_pairs(matrix, balls[a] | balls[b])}
+        for pair, forest in zip(closing, spanning_forests(matrix, balls[closing].any(axis=1)), strict=True):
+            if (forest == pair).all(axis=1).any():
+                pairs.add(tuple(pair.tolist()))
     return Skeleton(len(matrix), ((a, b, float(matrix[a, b])) for a, b in sorted(pairs)))
 
 
@@ -77,11 +80,6 @@ def radii(distances: Distances) -> list[float]:
 
 def check_radius(radius: Any) -> float:
     return np.inf if radius == np.inf else check_number("radius", radius)
-
-
-def _spanning_pairs(matrix: Square, within: np.ndarray) -> set[tuple[int, int]]:
-    nodes = np.flatnonzero(within)
-    return set(map(tuple, nodes[minimum_spanning_forest(matrix[np.ix_(nodes, nodes)])].tolist()))
 
 
 def _group_neighbourhoods(skeleton: Skeleton, distances: Distances, method: Method) -> None:

@@ -1,5 +1,6 @@
 """Latent graphs with long cycles, by local Chow-Liu grouping (Anandkumar and Valluvan, 2013)."""
 
+from dataclasses import replace
 from math import prod
 from typing import Literal, Unpack
 
@@ -73,20 +74,26 @@ def loopy_graph(
     dataset, rows = read_rows(table, counts, missing, kinds, smoothing)
     trees, details = search.fit(rows, dataset.variables.names, sizes, select)
     rows = rows.with_states(trees.best)
-    fits = {np.inf: trees.state[trees.best]} if given in (None, np.inf) else {}
-    distances, seen = rows.distances(), set()
-    for tried in radii(distances) if given is None else [given]:
+    tree = {np.inf: trees.state[trees.best]} if given in (None, np.inf) else {}
+    graphs, distances, seen = {}, rows.distances(), set()
+    for tried in radii(distances)[1:] if given is None else {given} - {np.inf}:
         graph = learn(distances, method, shortest=shortest, radius=tried).topology(dataset.variables.names)
-        if (fits and not graph.cycles) or graph.pairs.tobytes() in seen:
+        if (tree and not graph.cycles) or graph.pairs.tobytes() in seen:
             continue
         seen.add(graph.pairs.tobytes())
         obstacle = _obstacle(rows, graph, _COST_IN_SEARCH if given is None else _COST_IF_GIVEN)
         if not obstacle:
-            fits[tried] = _fit(rows, graph, options)
+            graphs[tried] = graph
         elif given is not None:
             raise ValueError(
                 f"radius={radius} gives {graph.cycles} cycles, {obstacle}. Pass a larger radius, or 'auto'."
             )
+    rough = search.ranking_options(rows)
+    if tree and graphs and rough != options:
+        rivals = {np.inf: tree[np.inf].topology} | graphs
+        winner = min(rivals, key=lambda tried: _fit(rows, rivals[tried], rough, rough).score.loss("bic"))
+        graphs = {tried: graph for tried, graph in graphs.items() if tried == winner}
+    fits = tree | {tried: _fit(rows, graph, options, rough) for tried, graph in graphs.items()}
     chosen, best = min(fits.items(), key=lambda pair: pair[1].score.loss("bic"))
     details = details if chosen == np.inf else {"method": method}
     details |= {"states": max(best.states, default=rows.states), "radius": float(chosen)}
@@ -115,9 +122,10 @@ def _parameters(sizes: tuple[int, ...], graph: Topology) -> int:
     return int(free.sum() + free[graph.pairs].prod(axis=1).sum())
 
 
-def _fit(rows: DiscreteRows, graph: Topology, options: EMOptions) -> DiscreteFit:
+def _fit(rows: DiscreteRows, graph: Topology, options: EMOptions, rough: EMOptions) -> DiscreteFit:
     """Run EM on the graph's minimum spanning tree, and from there maximise the whole graph's exact likelihood."""
-    tree = rows.fit(shortest_forest(graph), options, rows.hidden_states(graph))
+    em = replace(options, tolerance=rough.tolerance) if graph.cycles else options
+    tree = rows.fit(shortest_forest(graph), em, rows.hidden_states(graph))
     if not graph.cycles:
         return tree
     closing = sorted(set(map(tuple, graph.pairs.tolist())) - set(map(tuple, tree.topology.pairs.tolist())))

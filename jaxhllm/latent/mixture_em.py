@@ -1,27 +1,27 @@
-"""EM for a given number of latent classes, or of trees in a mixture (Meilă and Jordan, 2000)."""
+"""EM for a given number of trees in a mixture (Meilă and Jordan, 2000)."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import log
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxhllm.data.variables import MISSING
 from jaxhllm.graphs.bayesian import Cells, Network
 from jaxhllm.graphs.pairs import PairTables, pair_tables
 from jaxhllm.graphs.spanning import best_edges
-from jaxhllm.inference.elimination import log_sum
 from jaxhllm.inference.patterns import CompleteRows, PatternElimination
+from jaxhllm.latent.class_em import MixtureFit, class_posteriors, starting_rows, weigh
 from jaxhllm.latent.discrete import DiscreteRows
 from jaxhllm.latent.scoring import Score, score_of
 from jaxhllm.latent.spectral import spectral_tables, usable_columns
 from jaxhllm.solvers.em import EMOptions, Maximum, Points
 
 Start = Literal["auto", "spectral", "random"]
-# The probability that each row comes from each component.
+# The expected count of each row in each component.
 Posteriors = Float[np.ndarray, "components rows"]
 
 # The steps of EM after each of the first choices of trees. The last two stages each drop the worse half of the starts.
@@ -30,49 +30,25 @@ _STAGES = (1, 4, 4, 7, 7)
 _STEPS = 13
 # Rows with under this share of a component's largest posterior are left out of the choice of its tree, to save time.
 _NEGLIGIBLE = 1e-3
+# A split gives each row this share of its side, since EM would never move a row that a half rules out.
+_SPLIT = 0.9
 
 
-class MixtureFit(NamedTuple):
-    tables: dict[tuple[int, ...], np.ndarray]
-    """Log-potentials by their columns. The first axis of each is the component."""
-    maximum: Maximum
-    score: Score
-
-
-def fit_classes(rows: DiscreteRows, size: int, options: EMOptions) -> MixtureFit:
-    component, rng = len(rows.sizes), np.random.default_rng(options.seed)
-    network = Network.of_forest(
-        (*rows.sizes, size), {component: -1} | dict.fromkeys(range(component), component)
-    )
-    starts = [_class_start(rows, network, rng) for _ in range(options.restarts if size > 1 else 1)]
-    maximum, score = rows.fit_network(network, np.array(starts), options)
-    return MixtureFit({scope[1:]: table for scope, table in network.tables(maximum.point)}, maximum, score)
-
-
-def _class_start(rows: DiscreteRows, network: Network, rng: np.random.Generator) -> Cells:
-    """Each class has the margins, moved towards one row. The rows are picked to be far apart, as in k-means++."""
-    centres, distances = [], np.full(len(rows.counts), np.inf)
-    for _ in range(network.sizes[-1]):
-        weights = rows.counts * (distances + 1e-9 if centres else 1)
-        centres.append(rows.values[rng.choice(len(weights), p=weights / weights.sum())])
-        distances = np.minimum(distances, (rows.values != centres[-1]).sum(axis=1))
-    tables = [np.ones(len(centres))]
-    for margin, codes in zip(rows.margins, np.transpose(centres), strict=True):
-        one_hot = np.equal.outer(codes, np.arange(len(margin)))
-        tables.append((margin / margin.sum() * rng.uniform(0.8, 1.2, one_hot.shape) + 0.3 * one_hot).ravel())
-    return network.estimate(np.concatenate(tables), 1e-6)
-
-
-def fit_mixture(rows: DiscreteRows, size: int, start: Start, options: EMOptions) -> MixtureFit:
-    """Alternate between EM on the tables and a new choice of trees, which is kept only if it is better."""
-    mixtures, steps = _tree_starts(rows, size, start, options), 0
+def fit_mixture(rows: DiscreteRows, start: Start, size: int, options: EMOptions) -> MixtureFit:
+    sample = starting_rows(rows, size, options)
+    mixtures, steps = _tree_starts(sample, size, start, options), 0
     for stage, length in enumerate(_STAGES if size > 1 else ()):
         mixtures = [(old.with_new_trees() if stage else old).after_em(options, length) for old in mixtures]
         mixtures.sort(key=lambda mixture: -mixture.maximum.objective)
         if stage >= len(_STAGES) - 2:
             mixtures = mixtures[: (len(mixtures) + 1) // 2]
         steps += length
-    best = mixtures[0].after_em(options, _STEPS)
+    return _fit_from(rows, mixtures[0], steps, options)
+
+
+def _fit_from(rows: DiscreteRows, start: _TreeMixture, steps: int, options: EMOptions) -> MixtureFit:
+    """Alternate between EM on the tables and a new choice of trees, which is kept only if it is better."""
+    best = start.on(rows).after_em(options, _STEPS)
     while steps < options.max_steps:
         new = best.with_new_trees().after_em(options, _STEPS)
         gain, steps = new.maximum.objective - best.maximum.objective, steps + new.maximum.steps
@@ -80,7 +56,26 @@ def fit_mixture(rows: DiscreteRows, size: int, start: Start, options: EMOptions)
         if gain <= _STEPS * options.tolerance * abs(best.maximum.objective):
             break
     best = best.after_em(options, options.max_steps)
-    return MixtureFit(best.tables(), best.maximum._replace(steps=steps + best.maximum.steps), best.score())
+    steps += best.maximum.steps
+    # The eliminations of all the sizes in a search would take much memory.
+    kept = replace(best, eliminations=[])
+    later = partial(_fit_from, rows, kept, steps), partial(_grown, kept)
+    return MixtureFit(best.tables(), best.maximum._replace(steps=steps), best.score(), *later)
+
+
+def _grown(smaller: _TreeMixture, size: int, options: EMOptions) -> MixtureFit:
+    """A component is split by the column with the most dependence that is on no edge of its tree."""
+    rows, posteriors = smaller.rows, smaller.on(smaller.rows).posteriors()
+    largest = np.argsort(-posteriors.sum(axis=1), kind="stable")[: size - len(posteriors)]
+    halves = []
+    for tables, component in zip(_pair_tables(rows, posteriors[largest]), largest, strict=True):
+        information = np.triu(tables.mutual_information(), 1)
+        information[*best_edges(tables).T] = 0
+        column = int((information.sum(axis=0) + information.sum(axis=1)).argmax())
+        commonest = rows.columns[column] == tables.margin(column).argmax()
+        halves.append(posteriors[component] * np.where(commonest, _SPLIT, 1 - _SPLIT))
+    posteriors[largest] -= halves
+    return _fit_from(rows, _TreeMixture.of_posteriors(rows, np.vstack([posteriors, *halves])), 0, options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +84,10 @@ class _TreeMixture:
 
     rows: DiscreteRows
     trees: list[Network]
-    eliminations: list[PatternElimination | CompleteRows]
     network: Network
     """The components' weights, followed by the tables of each tree."""
     maximum: Maximum
+    eliminations: list[PatternElimination | CompleteRows]
 
     @classmethod
     def of_tables(cls, rows: DiscreteRows, tables: Sequence[PairTables], totals: Cells) -> Self:
@@ -101,21 +96,24 @@ class _TreeMixture:
         counts = np.concatenate([totals, *map(Network.counts, trees, tables, strict=True)])
         scopes = [(len(rows.sizes),), *(scope for tree in trees for scope in tree.scopes)]
         network = Network((*rows.sizes, len(trees)), scopes)
-        kind = PatternElimination if rows.values.min() == MISSING else CompleteRows
         start = Maximum(network.estimate(counts, rows.smoothing), -np.inf, 0, False)
-        return cls(rows, trees, [kind(tree.graph(), rows.values) for tree in trees], network, start)
+        return cls(rows, trees, network, start, _eliminations(rows, trees))
 
     @classmethod
     def of_posteriors(cls, rows: DiscreteRows, posteriors: Posteriors) -> Self:
-        counted = (posteriors > _NEGLIGIBLE * posteriors.max(axis=1, keepdims=True)) & (posteriors > 0)
-        tables = [
-            pair_tables(rows.values[kept], rows.sizes, weights[kept])
-            for weights, kept in zip(posteriors * rows.counts, counted, strict=True)
-        ]
-        return cls.of_tables(rows, tables, posteriors @ rows.counts)
+        return cls.of_tables(rows, _pair_tables(rows, posteriors), posteriors.sum(axis=1))
+
+    def on(self, rows: DiscreteRows) -> Self:
+        """The same trees and tables, ready for EM on these rows."""
+        if rows is self.rows and self.eliminations:
+            return self
+        return replace(self, rows=rows, eliminations=_eliminations(rows, self.trees))
+
+    def posteriors(self) -> Posteriors:
+        return self._e_step(self.maximum.point[None])[2]
 
     def with_new_trees(self) -> Self:
-        return self.of_posteriors(self.rows, self._e_step(self.maximum.point[None])[2])
+        return self.of_posteriors(self.rows, self.posteriors())
 
     def after_em(self, options: EMOptions, steps: int) -> Self:
         options, start = replace(options, max_steps=min(steps, options.max_steps)), self.maximum.point[None]
@@ -149,17 +147,31 @@ class _TreeMixture:
         """For a single start: the log-likelihood, the expected counts and the posteriors."""
         log_weights, *cells = self._split(logs)
         passes = [tree.forward(tables) for tree, tables in zip(self.eliminations, cells, strict=True)]
-        joint = log_weights.T + np.concatenate([log_probs for log_probs, _ in passes])
-        posteriors = np.exp(joint - (totals := log_sum(joint)))
-        counts = posteriors * self.rows.counts
+        counts = np.concatenate([log_probs for log_probs, _ in passes])
+        counts += log_weights.T
+        totals = weigh(counts, self.rows.counts)
         expected = [backward(weights) for (_, backward), weights in zip(passes, counts, strict=True)]
-        return totals[None] @ self.rows.counts, np.hstack([counts.sum(axis=1)[None], *expected]), posteriors
+        return totals[None] @ self.rows.counts, np.hstack([counts.sum(axis=1)[None], *expected]), counts
+
+
+def _pair_tables(rows: DiscreteRows, posteriors: Posteriors) -> list[PairTables]:
+    shares = posteriors / rows.counts
+    counted = shares > _NEGLIGIBLE * shares.max(axis=1, keepdims=True)
+    return [
+        pair_tables(rows.columns.compress(kept, axis=1).T, rows.sizes, weights[kept])
+        for weights, kept in zip(posteriors, counted, strict=True)
+    ]
+
+
+def _eliminations(rows: DiscreteRows, trees: list[Network]) -> list[PatternElimination | CompleteRows]:
+    kind = PatternElimination if rows.incomplete else CompleteRows
+    return [kind(tree.graph(), rows.columns.T) for tree in trees]
 
 
 def _tree_starts(rows: DiscreteRows, size: int, start: Start, options: EMOptions) -> list[_TreeMixture]:
     rng, starts = np.random.default_rng(options.seed), []
     if size == 1:
-        return [_TreeMixture.of_posteriors(rows, np.ones((1, len(rows.counts))))]
+        return [_TreeMixture.of_posteriors(rows, rows.counts[None])]
     if start != "random" and len(usable_columns(rows, size)) >= 3:
         tables = spectral_tables(rows, size, rng)
         starts.append(
@@ -171,11 +183,6 @@ def _tree_starts(rows: DiscreteRows, size: int, start: Start, options: EMOptions
             posteriors = rng.dirichlet(np.ones(size), len(rows.counts)).T
         else:
             quick = replace(options, restarts=1, seed=int(rng.integers(2**63)), max_steps=_STEPS)
-            tables = fit_classes(rows, size, quick).tables
-            logs = tables.pop(())[:, None]
-            for (column,), table in tables.items():
-                # A missing cell has the code -1, and so reads the padding.
-                logs = logs + np.pad(table, [(0, 0), (0, 1)])[:, rows.values[:, column]]
-            posteriors = np.exp(logs - log_sum(logs))
-        starts.append(_TreeMixture.of_posteriors(rows, posteriors))
+            posteriors = class_posteriors(rows, size, quick)
+        starts.append(_TreeMixture.of_posteriors(rows, posteriors * rows.counts))
     return starts

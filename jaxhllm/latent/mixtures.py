@@ -1,6 +1,8 @@
 """Mixtures of trees and latent classes, and the choice of their number of components."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -10,9 +12,10 @@ from jaxhllm.data.declarations import KindKeywords
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import Variables, listed
 from jaxhllm.factors.tensors import pack_tables, unpack_tables
+from jaxhllm.latent.class_em import MixtureFit, fit_classes
 from jaxhllm.latent.discrete import DiscreteRows, read_rows
 from jaxhllm.latent.identifiability import most_classes, most_trees
-from jaxhllm.latent.mixture_em import MixtureFit, Start, fit_classes, fit_mixture
+from jaxhllm.latent.mixture_em import Start, fit_mixture
 from jaxhllm.latent.scoring import Select, Sizes, check_sizes, choose_size, report, scorer
 from jaxhllm.latent.spectral import usable_columns
 from jaxhllm.model.model import Model
@@ -24,6 +27,10 @@ from jaxhllm.tuning.choose import Choice
 MAX_COMPONENTS = 500
 # The search tries these numbers of components first. They grow by about the square root of two.
 _SIZES = (1, 2, 3, 4, 6, 8, 11, 16, 22, 32, 45, 64)
+# In a table with more cells, sizes are compared at a rough tolerance, and only the best fit goes on.
+_MANY_CELLS, _ROUGH_TOLERANCE = 2**16, 2e-5
+# There a larger mixture of trees than this starts from a smaller one, which is quicker and fits better.
+_LARGEST_FRESH = 6
 
 
 def classes(
@@ -60,7 +67,7 @@ def classes(
     options = EMOptions(restarts=restarts, seed=seed, tolerance=tolerance, max_steps=max_steps)
     dataset, rows = read_rows(table, counts, missing, kinds, smoothing)
     most = most_classes(rows.seen_levels)
-    choice = _choose(lambda size: fit_classes(rows, size, options), rows, components, most, select)
+    choice = _choose(partial(fit_classes, rows), rows, components, most, select, options)
     return _model("latent_classes", dataset, choice, missing)
 
 
@@ -108,7 +115,7 @@ def mixture(
                 f"{listed(few)} have no more. Use start='auto'."
             )
     most = most_trees(rows.seen_levels)
-    choice = _choose(lambda size: fit_mixture(rows, size, start, options), rows, components, most, select)
+    choice = _choose(partial(fit_mixture, rows, start), rows, components, most, select, options)
     return _model("tree_mixture", dataset, choice, missing)
 
 
@@ -143,6 +150,28 @@ def component_models(model: Model) -> list[Model]:
 
 
 def _choose(
+    fit: Callable[[int, EMOptions], MixtureFit],
+    rows: DiscreteRows,
+    components: Sizes,
+    most: int,
+    select: Select,
+    options: EMOptions,
+) -> Choice[dict[int, MixtureFit]]:
+    if components is not None or rows.values.size <= _MANY_CELLS:
+        return _compare(lambda size: fit(size, options), rows, components, most, select)
+    rough = replace(options, tolerance=max(options.tolerance, _ROUGH_TOLERANCE))
+    fits: dict[int, MixtureFit] = {}
+
+    def roughly(size: int) -> MixtureFit:
+        grown = fits[max(other for other in fits if other < size)].grown if size > _LARGEST_FRESH else None
+        fits[size] = (grown or fit)(size, rough)
+        return fits[size]
+
+    choice = _compare(roughly, rows, components, most, select)
+    return replace(choice, state=choice.state | {choice.best: choice.state[choice.best].resumed(options)})
+
+
+def _compare(
     fit: Callable[[int], MixtureFit], rows: DiscreteRows, components: Sizes, most: int, select: Select
 ) -> Choice[dict[int, MixtureFit]]:
     """Fit the given numbers of components, or search. The columns identify up to `most`."""

@@ -25,8 +25,8 @@ type Fits = Choice[dict[int, DiscreteFit]]
 _MOST_STATES = 10
 # A difference in log-evidence of this many nats is a Bayes factor of 20, which counts as strong evidence.
 _STRONG_EVIDENCE = 3.0
-# In a table with more cells, fits to a rough tolerance tell the numbers of states apart, and the best is refitted.
-_MANY_CELLS, _ROUGH_TOLERANCE = 2**21, 1e-4
+# In a table with more cells, fits to a rough tolerance tell the candidates apart, and the best is refitted.
+_MANY_CELLS, _ROUGH_TOLERANCE = 2**20, 1e-4
 # A row with a large count is split into copies that draw their hidden nodes separately, up to this many in all.
 _DRAWS = 20_000
 # The fits of one neighbourhood only rank proposals, so they stop early.
@@ -66,6 +66,12 @@ class TreeSearch:
             return self._regularised(rows, spanning(distances))
         return learn(distances, cast(Method, self.method), shortest=self.shortest)
 
+    def ranking_options(self, rows: DiscreteRows) -> EMOptions:
+        """Those of fits that are only compared with each other."""
+        if rows.values.size <= _MANY_CELLS:
+            return self.options
+        return replace(self.options, restarts=1, tolerance=max(self.options.tolerance, _ROUGH_TOLERANCE))
+
     def fit(
         self, rows: DiscreteRows, names: Sequence[Hashable], sizes: list[int] | None, select: Select
     ) -> tuple[Fits, dict[str, Any]]:
@@ -92,9 +98,8 @@ class TreeSearch:
         Distances of full rank are exact for a true tree, but those of a lower rank have far less noise.
         """
         tried = sizes or range(2, int(np.clip(max(rows.seen_levels), 2, _MOST_STATES)) + 1)
-        options, topologies = self.options, dict[int, Topology]()
-        if rough := len(tried) > 1 and rows.values.size > _MANY_CELLS:
-            options = replace(options, restarts=1, tolerance=max(options.tolerance, _ROUGH_TOLERANCE))
+        options = self.ranking_options(rows) if len(tried) > 1 else self.options
+        topologies: dict[int, Topology] = {}
         full_rank, best_rank = rows.correlations.shape[2] + 1, 2
 
         def fit(size: int) -> DiscreteFit:
@@ -108,7 +113,7 @@ class TreeSearch:
             return fits[best_rank]
 
         choice = choose_size(fit, tried, select, stop_early=not sizes)
-        if rough:
+        if options != self.options:
             refitted = rows.with_states(choice.best).fit(choice.state[choice.best].topology, self.options)
             return replace(choice, state=choice.state | {choice.best: refitted})
         return choice

@@ -10,7 +10,12 @@ from sklearn.metrics import mutual_info_score
 
 import jaxhllm as hllm
 from jaxhllm.graphs.pairs import pair_tables
-from jaxhllm.graphs.spanning import maximum_spanning_forest, minimum_spanning_forest, parents_in
+from jaxhllm.graphs.spanning import (
+    maximum_spanning_forest,
+    minimum_spanning_forest,
+    parents_in,
+    spanning_forests,
+)
 
 
 @pytest.mark.parametrize("sizes", [(2, 3, 1, 5), (40, 30, 2)])
@@ -103,3 +108,13 @@ def test_a_sparse_tree_reports_the_likelihood_of_its_incomplete_rows(seed, smoot
     model = hllm.graphs.chow_liu(rows, smoothing=smoothing)
     assert model.log_partition() == pytest.approx(0, abs=1e-9)
     assert model.report.log_likelihood == pytest.approx(model.log_prob(rows).sum())
+
+
+def test_forests_within_subsets_are_those_of_networkx():
+    rng = np.random.default_rng(0)
+    lengths, subsets = np.triu(rng.normal(size=(12, 12)), 1), rng.random((6, 12)) < 0.7
+    allowed = (rng.random((12, 12)) < 0.4) & (lengths != 0)
+    graph = nx.from_numpy_array(lengths * allowed)
+    for subset, forest in zip(subsets, spanning_forests(lengths, subsets, allowed), strict=True):
+        expected = nx.minimum_spanning_tree(graph.subgraph(np.flatnonzero(subset).tolist())).edges
+        assert forest.tolist() == sorted(map(sorted, expected))

@@ -11,6 +11,7 @@ import jaxhllm as hllm
 from benchmarks.latent import planted
 from jaxhllm.graphs.spanning import best_edges
 from jaxhllm.latent.discrete import DiscreteRows, read_rows
+from jaxhllm.latent.mixture_em import fit_mixture
 from jaxhllm.latent.spectral import spectral_tables
 from jaxhllm.solvers.em import EMOptions
 
@@ -130,3 +131,21 @@ def test_queries_stay_exact_where_the_trees_together_are_dense(tmp_path):
     assert np.allclose(model.marginal(3, method="exact"), np.bincount(rows[:, 3]) / 1200, atol=0.01)
     assert np.allclose(model.posterior(rows, method="exact").sum(axis=1), 1)
     assert model.sample(5, method="exact").shape == (5, 40)
+
+
+def test_a_mixture_that_grows_finds_the_planted_trees():
+    rows, trees = planted.mixed_trees(3, 8, 4, 4000, np.random.default_rng(0))
+    options = EMOptions(restarts=2)
+    smaller = fit_mixture(read_rows(rows, None, "use", {}, 1.0)[1], "random", 2, options)
+    tables = smaller.grown(3, options).tables
+    found = [{scope for scope, table in tables.items() if table[part].any()} for part in range(3)]
+    assert all(any(tree <= part for part in found) for tree in trees)
+
+
+@pytest.mark.parametrize("learner", ["classes", "mixture"])
+def test_a_search_on_a_long_table_ends_at_a_maximum_for_all_rows(learner):
+    rows, _ = planted.mixed_trees(2, 12, 4, 12_000, np.random.default_rng(0), edges=learner == "mixture")
+    model = getattr(hllm.latent, learner)(rows, restarts=2)
+    assert model.hidden == {"component": (0, 1)}
+    assert model.log_prob(rows).sum() == pytest.approx(model.report.log_likelihood)
+    np.testing.assert_allclose(model.posterior(rows).mean(), model.marginal("component"), atol=1e-4)
