@@ -231,12 +231,15 @@ def intersected_path(problems: Sequence[LinearProblem], lams: Lams) -> LinearPat
     paths, data = [problem.path(lams, gaps=False) for problem in problems], problems[0].data
     supports = np.all([path.coefs != 0 for path in paths], axis=0)
     coefs, means = np.zeros(supports.shape), data.weights @ data.X * data.intercept
-    roots, mean = np.sqrt(data.weights), data.null_predictions()[0]
+    used, mean = np.flatnonzero(supports.any(axis=0)), data.null_predictions()[0]
+    columns = data.X[:, used].toarray() if is_sparse(data.X) else data.X[:, used]
+    # The triangular factor has the same least squares as the rows, and serves every lam.
+    centred = np.sqrt(data.weights)[:, None] * np.column_stack([columns - means[used], data.y - mean])
+    factor = np.linalg.qr(centred, mode="r")
+    lengths = np.linalg.norm(factor, axis=0)
     for coef, support in zip(coefs, supports, strict=True):
-        columns = data.X[:, support]
-        columns = roots[:, None] * ((columns.toarray() if is_sparse(columns) else columns) - means[support])
-        lengths = np.linalg.norm(columns, axis=0)
-        coef[support] = np.linalg.lstsq(columns / lengths, roots * (data.y - mean))[0] / lengths
+        own = np.flatnonzero(support[used])
+        coef[support] = np.linalg.lstsq(factor[:, own] / lengths[own], factor[:, -1])[0] / lengths[own]
     intercepts = mean - coefs @ means
     losses = np.array([data.loss(predictions) for predictions in (data.X @ coefs.T + intercepts).T])
     converged = np.all([path.converged for path in paths], axis=0)

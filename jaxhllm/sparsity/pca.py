@@ -1,7 +1,7 @@
 """Structured sparse PCA as a scikit-learn transformer."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -27,6 +27,8 @@ type Table = Float[np.ndarray, "rows columns"]
 _LAM_SHARES = 2.0 ** np.arange(2, -9, -1)
 # Held-out errors only have to rank the lams.
 _FOLD_TOLERANCE = 1e-4
+# With more columns, shortening a table would cost more than it saves.
+_MOST_SHORTENED = 256
 
 
 @dataclass(repr=False, eq=False)
@@ -78,7 +80,7 @@ class StructuredPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CrossVali
         groups = self._checked_groups(self.groups)
         self.mean_ = self._centre(X)
         self.lam_ = self._choose_lam(X, groups) if self.lam is None else self.lam
-        found = self._learn(X - self.mean_, groups, self.lam_, self.tolerance)
+        found = self._learn(X - self.mean_, groups, check_number("lam", self.lam_), self.tolerance)
         if not found.converged:
             warn(
                 f"The components still moved after {self.max_steps} steps. Raise max_steps or tolerance.",
@@ -153,9 +155,21 @@ class StructuredPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CrossVali
         options = {
             name: getattr(self, name) for name in ("alpha", "nonnegative", "classes", "seed", "max_steps")
         }
+        # The loss is a mean over the cells, which the shorter table has fewer of.
+        share = len(short := self._shortened(X)) / len(X)
         with jax.enable_x64(True):
-            found = learn_dictionary(X, groups, lam, atoms=self.n_components, tolerance=tolerance, **options)
-        return jax.device_get(found)
+            found = learn_dictionary(
+                short, groups, lam / share, atoms=self.n_components, tolerance=tolerance, **options
+            )
+        found = jax.device_get(found)
+        return replace(found, objective=found.objective * share)
+
+    def _shortened(self, X: Table) -> Table:
+        """A square root of `X.T @ X`. It has the same atoms as `X`, since codes of either sign can be rotated."""
+        if self.nonnegative or X.shape[1] > min(len(X) / 2, _MOST_SHORTENED):
+            return X
+        values, vectors = np.linalg.eigh(X.T @ X)
+        return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
 
     def _choose_lam(self, X: Table, groups: Groups) -> float:
         folds, groups = self._split(np.ones(len(X))), without_negligible_weights(groups)
