@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxhllm._util.arrays import pad
 from jaxhllm._util.checks import check_count, check_number
 from jaxhllm._util.floats import working_in
 from jaxhllm.conditional.folds import sampling_units
@@ -29,6 +30,7 @@ from jaxhllm.data.table import Dataset, with_features
 from jaxhllm.data.variables import MAX_NOMINAL_NUMBERS
 from jaxhllm.estimators.base import check_is_fitted
 from jaxhllm.factors.layout import Parameterization
+from jaxhllm.hierarchical.capacity import FEW_ROWS
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.export import to_conditional_model
 from jaxhllm.hierarchical.learner.convergence import warn_unless_converged
@@ -43,6 +45,8 @@ from jaxhllm.tuning.splits import Folds
 
 # Two penalties are chosen on the same folds, so as many are scored as hold this many rows: more than `fit` needs.
 _ENOUGH_SCORED = 500
+# Short tables with fewer features are padded to this many, so that they share their compiled programs.
+_FEW_FEATURES = 32
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -204,6 +208,10 @@ class HierarchicalCRF(MultiLabelClassifier):
     def _optimize(
         self, dataset: Dataset, lam: float | None, ridge: float | None
     ) -> tuple[ConditionalModel, float, Selection | None]:
+        assert dataset.features is not None
+        rows, features = dataset.features.shape
+        if rows <= FEW_ROWS and features <= _FEW_FEATURES and not self.feature_terms:
+            dataset = replace(dataset, features=pad(dataset.features.T, _FEW_FEATURES).T)
         design = Design.of(
             dataset,
             feature_terms=self.feature_terms,
@@ -220,7 +228,8 @@ class HierarchicalCRF(MultiLabelClassifier):
         else:
             state, selection = replace(initial_state(design), feature_ridge=ridge), None
             (optimum,) = optimize(state, [lam]).iterates
-        return to_conditional_model(optimum, ridge), ridge, selection
+        model = to_conditional_model(optimum, ridge)
+        return replace(model, main_slopes=model.main_slopes[:features]), ridge, selection
 
     def _describe(self, ridge: float, selection: Selection | None, form: str) -> None:
         """Set the attributes that follow from the fitted model."""

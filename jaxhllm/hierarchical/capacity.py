@@ -32,6 +32,8 @@ _PRODUCTS_PER_PARAM = 1024
 _TABLE_AXES = ("levels", "width", "features", "tile_height", "mains")
 # All columns are padded alike while their log-odds then take at most this many multiplications.
 _CHEAP_LOG_ODDS = 2**22
+# A fit with features pads its rows to at least this many.
+FEW_ROWS = 256
 
 
 def capacity_of_rows(design: Design, rows: int) -> int:
@@ -42,7 +44,7 @@ def capacity_of_rows(design: Design, rows: int) -> int:
         or not skips_padding
         or (design.uses_states and isinstance(design.loss, NodewiseLoss))
     ):
-        return design.data.devices.padded_length(rows)
+        return design.data.devices.padded_length(max(rows, FEW_ROWS) if design.encoding.covariates else rows)
     return SHORT_TABLE if rows > SHORT_TABLE // 4 else SHORT_TABLE // 4
 
 
