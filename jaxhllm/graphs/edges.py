@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import comb, log
 from typing import Any, Literal, Self
 
@@ -12,9 +12,9 @@ from jaxtyping import Float, Int
 
 from jaxhllm._util.checks import check_choice
 from jaxhllm._util.messages import warn
-from jaxhllm.data.declarations import KindKeywords
+from jaxhllm.data.declarations import Declarations, KindKeywords
 from jaxhllm.data.observations import Observations
-from jaxhllm.data.survey import observations_of, read_coarsely
+from jaxhllm.data.survey import observations_of, read_coarsely, read_survey
 from jaxhllm.data.table import CountsLike, Dataset, MissingPolicy, TableLike
 from jaxhllm.data.variables import MISSING
 from jaxhllm.factors.terms import Term
@@ -34,7 +34,7 @@ from jaxhllm.model.report import ConvergenceWarning, Report
 Rule = Literal["and", "or"]
 
 # A ridge of this many nats in all keeps weights finite. It is a prior with deviation 2 on a log odds ratio.
-_RIDGE = 0.5
+RIDGE = 0.5
 # While draws from the model miss the columns' frequencies, the ridge is raised by this factor, up to a limit.
 _RIDGE_STEP, _LARGEST_RIDGE = 6, 4000
 # Missing cells are drawn from the model of the last edges, and the edges learned again, this often at most.
@@ -81,6 +81,8 @@ class GraphData:
     dataset: Dataset
     design: Design
     units: Observations
+    read_finely: Callable[[], Dataset]
+    """The table with the many bins that `hllm.fit` gives a numeric column."""
 
     @classmethod
     def read(
@@ -94,17 +96,14 @@ class GraphData:
         seed: int,
     ) -> Self:
         dataset = read_coarsely(table, counts, missing, kinds)
-        design = Design.of(
-            dataset,
-            penalty="ridge",
-            max_order=2,
-            parameterization="contrast",
-            missing=missing,
-            loss=loss,
-            seed=seed,
-        )
+        design = pairwise_design(dataset, missing, loss, seed)
+        units = observations_of(dataset, design.data.places, len(design.data.rows.counts))
+        declarations = Declarations.of(kinds or {})
         return cls(
-            dataset, design, observations_of(dataset, design.data.places, len(design.data.rows.counts))
+            dataset,
+            design,
+            units,
+            partial(read_survey, table, counts, missing=missing, declarations=declarations),
         )
 
     @property
@@ -129,15 +128,13 @@ class GraphData:
         if not self.incomplete:
             return (cases := self.cases(rows)), learner(cases)
         # Drawn cells confirm the model that drew them, so the first edges come from observed cells alone.
-        tables = pair_tables(np.asarray(rows.codes).T, design.encoding.basis.sizes, np.asarray(rows.counts))
-        forest = best_edges(tables, price=log(self.observations) / 2, inflation=self._inflation)
-        edges = {(a, b) for a, b in forest.tolist()}
+        edges = self.forest
         with jax.enable_x64(True):
             state = initial_state(design if design.imputes else design.rebuilt(self.dataset, loss="pseudo"))
             assert state.imputer is not None
             rounds_left = min(state.imputer.rounds, _MOST_ROUNDS)
             while True:
-                state = optimize_terms(state, edges, [_RIDGE / self.observations])
+                state = optimize_terms(state, edges, [RIDGE / self.observations])
                 cases, rounds_left = self.cases(state.iterates[0].problem.rows, edges), rounds_left - 1
                 previous, edges = edges, edges_of(learned := learner(cases))
                 if edges == previous or not rounds_left:
@@ -152,7 +149,7 @@ class GraphData:
             return self.matched(cases, scopes, "exact", learner, **details)
         with jax.enable_x64(True):
             # EM has nearly converged already, unless it had to use another loss.
-            state, ridge = (design.imputes and cases.drawn_by) or initial_state(design), _RIDGE
+            state, ridge = (design.imputes and cases.drawn_by) or initial_state(design), RIDGE
             while True:
                 state = optimize_terms(state, edges, [ridge / self.observations])
                 model, ridge = to_model(state.iterates[0], given_terms=True), ridge * _RIDGE_STEP
@@ -202,6 +199,20 @@ class GraphData:
         rows = self.design.data.rows
         return bool((np.asarray(rows.codes)[:, np.asarray(rows.counts) > 0] == MISSING).any())
 
+    @property
+    def binned(self) -> list[int]:
+        """The places in the table of its numeric columns."""
+        variables = self.dataset.variables
+        return [column for column in range(len(variables)) if variables.kind(column) == "numeric"]
+
+    @cached_property
+    def forest(self) -> set[Term]:
+        """The edges of the Chow-Liu tree that pay their BIC price, each on the rows that have both ends."""
+        rows, sizes = self.design.data.rows, self.design.encoding.basis.sizes
+        tables = pair_tables(np.asarray(rows.codes).T, sizes, np.asarray(rows.counts))
+        forest = best_edges(tables, price=log(self.observations) / 2, inflation=self._inflation)
+        return {(a, b) for a, b in forest.tolist()}
+
     @cached_property
     def _inflation(self) -> Float[np.ndarray, "variables variables"]:
         """For each pair, the count that holds the evidence of one observation."""
@@ -222,6 +233,18 @@ class GraphData:
                 in_model[a, b] = in_model[b, a] = True
             together = np.where(in_model, (observed * np.asarray(rows.counts)) @ observed.T, together)
         return together / self._inflation
+
+
+def pairwise_design(dataset: Dataset, missing: MissingPolicy, loss: LossName, seed: int) -> Design:
+    return Design.of(
+        dataset,
+        penalty="ridge",
+        max_order=2,
+        parameterization="contrast",
+        missing=missing,
+        loss=loss,
+        seed=seed,
+    )
 
 
 def joined(neighbours: np.ndarray, rule: Rule) -> set[Term]:

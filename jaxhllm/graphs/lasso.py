@@ -17,9 +17,8 @@ from jaxhllm.factors.tensors import pack_tables
 from jaxhllm.factors.terms import Term
 from jaxhllm.graphs.edges import Cases, GraphData, Rule, checked, joined
 from jaxhllm.graphs.regressions import Features, Fits, Regressions
+from jaxhllm.graphs.retesting import retested
 from jaxhllm.graphs.stepwise import Indices
-from jaxhllm.graphs.trends import has_trends, with_trends
-from jaxhllm.hierarchical.export import to_model
 from jaxhllm.losses.catalog import LossName
 from jaxhllm.losses.logistic import multinomial_loss
 from jaxhllm.model.model import Model
@@ -35,6 +34,8 @@ _LAM_RATIOS = np.geomspace(1, 1e-4, 100)
 # A path ends once its extended BIC has not improved for `_PATIENCE` lams, and is above its best by more than
 # it charges for `_MARGIN_EDGES` edges.
 _PATIENCE, _MARGIN_EDGES = 10, 4
+# A path that only proposes edges, to the tests or to the draws of missing cells, takes one lam in so many.
+_PROPOSING_STRIDE = 5
 # This leaves an objective right to about six digits.
 _TOLERANCE = 5e-4
 # Newton's method for the intercepts stops at a step below the first, since the error is then about its square.
@@ -82,7 +83,7 @@ def nodewise(
     rule: Rule = "and",
     gamma: float = _GAMMA,
     lam: float | None = None,
-    trends: bool = True,
+    retest: bool = True,
     alpha: float | None = None,
     correction: Correction | None = None,
     refit: bool = False,
@@ -97,10 +98,11 @@ def nodewise(
         rule: "and" keeps an edge that both ends chose, and "or" one that either did.
         gamma: The weight of the extended BIC, by which each regression chooses its lam. Zero is BIC.
         lam: One lam for all regressions instead.
-        trends: Whether, without `lam`, columns whose levels have an order are also joined where a test finds a trend.
+        retest: Whether, without `lam`, each edge must then pass a test given the others. Pairs of ordered columns
+            that show a trend are tested too, and the edges that pass are fitted again. False gives IsingFit's network.
         alpha, correction: The error rate of those tests, as in `hllm.fit`.
-        refit: Whether to fit the edges again without the lasso. If not, each is the mean of its two estimates,
-            unless the tests added some.
+        refit: Whether to fit the edges again without the lasso, if they are not tested. If not, each is the mean of
+            its two estimates.
         loss: That of the refit: "auto", "exact" or "pseudo".
         seed: For the draws of missing cells.
         **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
@@ -116,24 +118,19 @@ def nodewise(
     lam = None if lam is None else check_number("lam", lam, positive=True)
     error_rate = ErrorRate.of(alpha, correction)
     data = GraphData.read(table, counts, missing, kinds, loss=loss, seed=seed)
-    cases, chosen = data.learn(lambda cases: _Chosen(cases, gamma, lam), lambda chosen: chosen.edges(rule))
+    retest = retest and lam is None
+    stride = _PROPOSING_STRIDE if retest else 1
+    cases, chosen = data.learn(
+        lambda cases: _Chosen(cases, gamma, lam, stride), lambda chosen: chosen.edges(rule)
+    )
     details = {"rule": rule, **({"gamma": gamma} if lam is None else {"lam": lam})}
-    edges, encoding = chosen.edges(rule), data.design.encoding
-    model = _averaged(data, cases, chosen, edges, details)
-    if trends and lam is None and has_trends(data.dataset):
-        # A fit with next to no penalty draws the gaps, so that they lack none of the edges' dependence.
-        drawing = (
-            to_model(cases.drawn_by.iterates[0], given_terms=True, with_goodness=False)
-            if cases.drawn_by
-            else model
-        )
-        found = with_trends(
-            data.dataset, drawing.factors, set(map(encoding.in_table, edges)), error_rate, seed
-        )
-        if len(found) > len(edges):
-            edges = {encoding.find(encoding.variables.named(edge)) for edge in found}
-            return data.fitted(cases, edges, "nodewise", **details, **error_rate.keywords())
-    return data.fitted(cases, edges, "nodewise", **details) if refit else checked(model)
+    edges = chosen.edges(rule)
+    if retest:
+        edges = retested(data, cases, edges, error_rate, trends=True)
+        return data.fitted(cases, edges, "nodewise", **details, **error_rate.keywords())
+    if refit:
+        return data.fitted(cases, edges, "nodewise", **details)
+    return checked(_averaged(data, cases, chosen, edges, details))
 
 
 def _averaged(
@@ -189,7 +186,7 @@ def nodewise_path(
     grid = Grid.of(lams, n_lams, lam_ratio, positive=True)
     data = GraphData.read(table, counts, missing, kinds, loss="pseudo", seed=seed)
     if data.incomplete:
-        cases, _ = data.learn(lambda cases: _Chosen(cases, _GAMMA, None).edges("or"), set)
+        cases, _ = data.learn(lambda cases: _Chosen(cases, _GAMMA, None, _PROPOSING_STRIDE).edges("or"), set)
     else:
         cases = data.cases(data.design.data.rows)
 
@@ -219,12 +216,12 @@ def nodewise_path(
 class _Chosen:
     """Each column's regression at its best lam, or at a given one."""
 
-    def __init__(self, cases: Cases, gamma: float, lam: float | None) -> None:
+    def __init__(self, cases: Cases, gamma: float, lam: float | None, stride: int) -> None:
         self.features, self.converged = Features(cases), True
         self.neighbours = np.zeros((len(cases.sizes),) * 2, bool)
         self.logits: dict[int, Float[np.ndarray, "levels features"]] = {}
         for batch in self.features.batches():
-            weights, converged = _by_criterion(batch, gamma) if lam is None else _at_lam(batch, lam)
+            weights, converged = _by_criterion(batch, gamma, stride) if lam is None else _at_lam(batch, lam)
             self.converged &= bool(converged.all())
             self.neighbours[batch.columns] = batch.norms(weights) > 0
             for response, column in enumerate(batch.columns.tolist()):
@@ -286,7 +283,9 @@ def _at_lam(batch: Regressions, lam: float) -> tuple[np.ndarray, Bool[np.ndarray
     return fits.weights, fits.converged
 
 
-def _by_criterion(batch: Regressions, gamma: float) -> tuple[np.ndarray, Bool[np.ndarray, " responses"]]:
+def _by_criterion(
+    batch: Regressions, gamma: float, stride: int
+) -> tuple[np.ndarray, Bool[np.ndarray, " responses"]]:
     """The weights of each regression at its lam of least extended BIC, and whether they converged."""
     prices = batch.prices(gamma * log(max(np.count_nonzero(batch.features.cases.degrees) - 1, 1)))
     margins = _MARGIN_EDGES * np.min(prices, axis=1, where=batch.others, initial=np.inf)
@@ -294,7 +293,7 @@ def _by_criterion(batch: Regressions, gamma: float) -> tuple[np.ndarray, Bool[np
         Choice((weights, True)).after(0, (weights, True), entropy)
         for weights, entropy in zip(batch.independent, batch.entropies, strict=True)
     ]
-    running, lams = batch.others.any(axis=1), _LAM_RATIOS[1:, None] * _largest_lams(batch)
+    running, lams = batch.others.any(axis=1), _LAM_RATIOS[stride::stride, None] * _largest_lams(batch)
     for step, (which, fits) in enumerate(_follow(batch, lams, running), 1):
         charges = np.sum(prices[which], axis=1, where=batch.norms(fits.weights) > 0)
         scores = fits.losses + charges
@@ -302,7 +301,7 @@ def _by_criterion(batch: Regressions, gamma: float) -> tuple[np.ndarray, Bool[np
             which, fits.weights, fits.converged, scores, strict=True
         ):
             choice = choices[response] = choices[response].after(step, (weights.copy(), converged), score)
-            running[response] = choice.since_best < _PATIENCE or choice.excess <= margins[response]
+            running[response] = stride * choice.since_best < _PATIENCE or choice.excess <= margins[response]
         # As in glmnet, a path also ends once it explains nearly all: its weights are on their way to infinity.
         running[which] &= fits.losses > 1e-3 * batch.entropies[which]
         # Once BIC's charge alone exceeds the loss with no neighbours, no fit can beat the empty model.

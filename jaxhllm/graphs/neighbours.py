@@ -13,14 +13,18 @@ from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term
 from jaxhllm.graphs.edges import Cases, GraphData, Rule, joined
 from jaxhllm.graphs.regressions import Features, Regressions
+from jaxhllm.graphs.retesting import retested
 from jaxhllm.graphs.stepwise import Indices, Losses, Params, Stepwise, check_search
 from jaxhllm.losses.catalog import LossName
 from jaxhllm.model.model import Model
+from jaxhllm.statistics.error_rates import ErrorRate
 
 # A ridge of this many nats in all, which only keeps the weights finite where rows are separable.
 _RIDGE = 0.01
 # Fits are right to about this share of the price of a neighbour.
 _ACCURACY = 1e-3
+# Beside numeric columns, edges are tested again at this error rate, since coarse bins leave false ones.
+_ALPHA = 0.05
 # The smallest tolerance that each precision can reach.
 _TIGHTEST = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
 
@@ -62,7 +66,10 @@ def greedy(
     threshold = None if threshold is None else check_number("threshold", threshold, positive=True)
     data = GraphData.read(table, counts, missing, kinds, loss=loss, seed=seed)
     learner = partial(greedy_edges, rule=rule, threshold=threshold, backward=backward, max_degree=max_degree)
-    return data.fitted(*data.learn(learner, set), "greedy", rule=rule, threshold=threshold or "extended BIC")
+    cases, edges = data.learn(learner, set)
+    if data.binned and threshold is None:
+        edges = retested(data, cases, edges, ErrorRate(_ALPHA))
+    return data.fitted(cases, edges, "greedy", rule=rule, threshold=threshold or "extended BIC")
 
 
 def greedy_edges(

@@ -13,8 +13,10 @@ from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.factors.terms import Term
 from jaxhllm.graphs.edges import Cases, GraphData, joined
 from jaxhllm.graphs.independence import Criterion, MomentTests, Others, Pools, TableTests
+from jaxhllm.graphs.retesting import retested, screening_level
 from jaxhllm.losses.catalog import LossName
 from jaxhllm.model.model import Model
+from jaxhllm.statistics.error_rates import ErrorRate
 
 TestName = Literal["information", "variation", "covariance"]
 Among = Literal["auto", "all", "neighbours"]
@@ -44,6 +46,7 @@ def separators(
     alpha: float = 0.05,
     threshold: float | None = None,
     among: Among = "auto",
+    retest: bool = True,
     loss: LossName = "auto",
     seed: int = 0,
     **kinds: Unpack[KindKeywords],
@@ -58,6 +61,8 @@ def separators(
         threshold: With this, two columns count as independent if the statistic is at most this large.
         among: Whether separators come from "all" columns, or from the "neighbours" that smaller sets left.
             "auto" is all where that is quick.
+        retest: Whether, without `threshold`, the search only proposes edges, at a laxer level. Those and the edges
+            of the Chow-Liu forest must then pass a test given all the other neighbours of their ends.
         loss: How the edges' weights are fitted together at the end: "auto", "exact" or "pseudo".
         seed: For the draws of missing cells.
         **kinds: `ordinal`, `nominal`, `numeric` and `ignore`, as in `hllm.fit`.
@@ -70,14 +75,20 @@ def separators(
     """
     check_choice("test", test, TestName)
     check_separation(max_size, alpha, threshold, among)
+    retest = retest and threshold is None
 
     def learn(cases: Cases) -> tuple[set[Term], str]:
-        criterion = Criterion(test, alpha / cases.pairs, threshold, cases.together)
+        level = screening_level(alpha / cases.pairs) if retest else alpha / cases.pairs
+        criterion = Criterion(test, level, threshold, cases.together)
         tests = MomentTests.of(cases, criterion) if test == "covariance" else TableTests(cases, criterion)
-        return inseparable(tests, max_size, among)
+        edges, searched = inseparable(tests, max_size, among)
+        # Where columns nearly stand in for each other, each of their edges is cut by a set whose own edges go too.
+        return edges | data.forest if retest else edges, searched
 
     data = GraphData.read(table, counts, missing, kinds, loss=loss, seed=seed)
     cases, (edges, searched) = data.learn(learn, lambda found: found[0])
+    if retest:
+        edges = retested(data, cases, edges, ErrorRate(alpha))
     level = {"alpha": alpha} if threshold is None else {"threshold": threshold}
     return data.fitted(cases, edges, "separators", test=test, max_size=max_size, among=searched, **level)
 

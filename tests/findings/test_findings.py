@@ -199,7 +199,7 @@ def test_weak_trends_between_items_reach_the_network():
     for column in range(1, 4):
         scores[column] += 0.2 * scores[column - 1]
     items = np.digitize(scores.T, [-1.2, -0.6, 0, 0.6, 1.2])
-    assert hllm.graphs.nodewise(items, trends=False).terms == []
+    assert hllm.graphs.nodewise(items, retest=False).terms == []
     assert hllm.graphs.nodewise(items).terms == [(0, 1), (1, 2), (2, 3)]
     assert hllm.fit(items, goal="structure").terms == [(0, 1), (1, 2), (2, 3)]
 

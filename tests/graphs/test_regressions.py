@@ -64,7 +64,7 @@ def test_a_decoy_enters_first_and_leaves_later():
     np.testing.assert_allclose(found.params, [7, 1, 1, 1, 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("learner", ["greedy", "separators", "induction"])
+@pytest.mark.parametrize("learner", ["greedy", "nodewise", "separators", "induction"])
 def test_defaults_recover_the_ring_with_its_signs(learner, counts, tmp_path):
     model = getattr(hllm.graphs, learner)(STATES, counts=counts)
     assert model.terms == list(RING)
@@ -75,7 +75,7 @@ def test_defaults_recover_the_ring_with_its_signs(learner, counts, tmp_path):
     assert f"by {learner} (" in repr(model)
 
 
-def test_greedy_recovers_a_grid_from_5000_rows():
+def test_defaults_recover_a_grid_from_5000_rows():
     rng, edges = (
         np.random.default_rng(0),
         sorted(nx.convert_node_labels_to_integers(nx.grid_2d_graph(6, 6)).edges),
@@ -85,7 +85,24 @@ def test_greedy_recovers_a_grid_from_5000_rows():
     for _, column in product(range(60), range(36)):
         field = (couplings + couplings.T)[column] @ spins
         spins[column] = np.sign(2 * field - rng.logistic(size=5000))
-    assert hllm.graphs.greedy(spins.T).terms == edges
+    for learner in (hllm.graphs.greedy, hllm.graphs.nodewise, hllm.graphs.separators):
+        assert learner(spins.T).terms == edges
+
+
+def test_coarse_bins_leave_no_false_edge_in_a_chain_of_measurements():
+    values = np.random.default_rng(0).normal(size=(3000, 4))
+    for column in range(1, 4):
+        values[:, column] += 2 * values[:, column - 1] / values[:, column - 1].std()
+    assert len(hllm.graphs.separators(values, retest=False).terms) > 3
+    assert hllm.graphs.separators(values).terms == list(pairwise(range(4)))
+
+
+def test_columns_that_nearly_stand_in_for_each_other_stay_linked():
+    rng = np.random.default_rng(0)
+    rows = (rng.random((300, 1)) < 0.5) ^ (rng.random((300, 8)) < 0.05)
+    cut, kept = (hllm.graphs.separators(rows, retest=retest) for retest in (False, True))
+    assert not nx.is_connected(cut.to_networkx())
+    assert nx.is_connected(kept.to_networkx())
 
 
 def test_fitted_edges_are_near_the_maximum_of_the_likelihood(counts):
@@ -189,7 +206,9 @@ def test_the_lasso_gives_a_signed_matrix_whose_false_edges_are_faint(counts):
     expected = np.zeros((6, 6))
     expected[tuple(np.transpose([*RING]))] = 4 * np.array([*RING.values()])
     for refit in (False, True):
-        weights = hllm.graphs.adjacency(hllm.graphs.nodewise(STATES, counts=counts, refit=refit))
+        weights = hllm.graphs.adjacency(
+            hllm.graphs.nodewise(STATES, counts=counts, retest=False, refit=refit)
+        )
         np.testing.assert_allclose(weights, expected + expected.T, atol=0.3)
 
 
@@ -245,7 +264,7 @@ def test_group_paths_match_cvxpy(survey, column):
 
 
 def test_rules_and_the_reported_loss(survey):
-    both, either = (hllm.graphs.nodewise(survey, rule=rule) for rule in ("and", "or"))
+    both, either = (hllm.graphs.nodewise(survey, rule=rule, retest=False) for rule in ("and", "or"))
     assert set(both.terms) < set(either.terms)
     assert both.report.objective == pytest.approx(-both.pseudo_log_prob(survey).mean())
     for column in ("vote", "party"):
