@@ -13,6 +13,9 @@ from jaxhllm.factors.layout import Layout
 from jaxhllm.losses.conditionals import LogOdds, buckets
 from jaxhllm.losses.interface import Padding
 
+# The softmax costs each level about as much as this many features do.
+_SOFTMAX_COST = 16
+
 
 class Bucket(eqx.Module):
     """Variables that are padded to one number of levels and of features."""
@@ -71,12 +74,13 @@ class Columns(eqx.Module):
         basis: Basis = layout.basis
         least_levels, least_width = padding("levels", 2), padding("width", 1)
         sizes = tuple(max(size, least_levels) for size in basis.sizes)
+        costs = (1 + np.maximum(basis.widths, least_width) // _SOFTMAX_COST).tolist()
         length, levels = padding("features", basis.features) + 1, max(sizes, default=2)
         return cls(
             np.array(basis.sizes, np.int32),
             pad(pad(basis.values.T, levels).T, length, 1),
             pad(basis.feature_owners.astype(np.int32), length),
-            [Bucket.of(layout, bucket, sizes[bucket.start], least_width) for bucket in buckets(sizes)],
+            [Bucket.of(layout, bucket, sizes[bucket.start], least_width) for bucket in buckets(sizes, costs)],
         )
 
     @property

@@ -18,14 +18,18 @@ type LogOdds = Sequence[Float[Array, "variables levels-1 rows"]]
 _MOST_PADDING = 2
 
 
-def buckets(sizes: tuple[int, ...]) -> list[slice]:
-    """Runs of variables that can be padded to the same number of levels. Sizes must be descending."""
-    found, start = [], 0
+def buckets(sizes: tuple[int, ...], costs: Sequence[int] | None = None) -> list[slice]:
+    """Runs of variables that can be padded to the same number of levels. Sizes must be descending.
+
+    `costs` is the work on one level of each variable, which is padded to the largest too.
+    """
+    found, start, each = [], 0, np.ones(len(sizes), int) if costs is None else np.array(costs)
     for end in range(1, len(sizes) + 1):
-        members = sizes[start : end + 1]
+        members, work = sizes[start : end + 1], each[start : end + 1]
         # Many binary variables get a bucket to themselves, since their loss has a faster form.
         binary_from_here = members[-1] == 2 < members[0] and len(sizes) - end > len(members)
-        if end == len(sizes) or binary_from_here or members[0] * len(members) > _MOST_PADDING * sum(members):
+        wasteful = members[0] * work.max() * len(members) > _MOST_PADDING * (work @ members)
+        if end == len(sizes) or binary_from_here or wasteful:
             found.append(slice(start, end))
             start = end
     return found

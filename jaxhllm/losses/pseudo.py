@@ -29,7 +29,8 @@ class Pseudo(NodewiseLoss):
         later = jnp.where(possible[:, 1:], log_odds, -jnp.inf)
         top = jax.lax.stop_gradient(jnp.maximum(first, jnp.max(later, axis=1)))
         total = jnp.exp(first - top) + jnp.sum(jnp.exp(later - top[:, None]), axis=1)
-        return jnp.log(total) + (top - jnp.sum(targets * log_odds, axis=1))
+        # Without the `where`, a CPU stores both factors before it multiplies them.
+        return jnp.log(total) + (top - jnp.sum(jnp.where(targets != 0, targets * log_odds, 0), axis=1))
 
     @override
     def prepared(self, basis: Basis, rows: Rows) -> Rows:
