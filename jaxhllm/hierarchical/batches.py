@@ -109,7 +109,8 @@ def _solve_member(
     ):
         return one(problem, lam, start=start)
     rows = np.count_nonzero(problem.rows.counts)
-    patience = int(np.clip(_ROWS_OF_PATIENCE * affordable_size(rows, problem.layout.size) / rows, *_PATIENCE))
+    size = affordable_size(rows, problem.layout.size, len(problem.layout.basis.sizes))
+    patience = int(np.clip(_ROWS_OF_PATIENCE * size / rows, *_PATIENCE))
     steps = 0
     while True:
         allowed = min(patience, max_steps - steps)

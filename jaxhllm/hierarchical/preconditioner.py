@@ -19,10 +19,13 @@ from jaxhllm.losses.fields import FieldKernel
 from jaxhllm.losses.imputation import conditional_log_probs
 from jaxhllm.losses.pseudo import Pseudo
 from jaxhllm.losses.rows import Rows
+from jaxhllm.losses.tiles import products
 from jaxhllm.solvers.preconditioner import TILE, Preconditioner, no_preconditioner
 
 # The fewest and the most params that it has room for.
 _SIZES = 2**10, 2**12
+# Each column's conditional takes time as the square of its params.
+_PARAMS_PER_VARIABLE = 192
 # The sample has this many rows for each param of one column's conditional, within these numbers.
 _ROWS_PER_PARAM, _SAMPLED_ROWS = 6, (2**11, 2**13)
 # Every param gets the curvature of this many sampled rows, for the directions that the sample misses.
@@ -42,12 +45,15 @@ def first_preconditioner(design: Design, objective: Objective) -> Preconditioner
         and design.penalty.sparse
     ):
         return None
-    return no_preconditioner(affordable_size(design.data.padded_length, len(objective.block)))
+    return no_preconditioner(
+        affordable_size(design.data.padded_length, len(objective.block), len(design.encoding.columns))
+    )
 
 
-def affordable_size(rows: int, params: int) -> int:
-    """The size at which applying a preconditioner adds little to a step."""
-    return TILE * ceil(min(np.clip(sqrt(rows * params), *_SIZES), params) / TILE)
+def affordable_size(rows: int, params: int, variables: int) -> int:
+    """The size at which a preconditioner adds little to a step, and takes few steps' time to make."""
+    wanted = np.clip(min(sqrt(rows * params), _PARAMS_PER_VARIABLE * variables), *_SIZES)
+    return TILE * ceil(min(wanted, params) / TILE)
 
 
 def preconditioner_at(
@@ -63,7 +69,7 @@ def preconditioner_at(
     basis, random = layout.basis, np.random.default_rng(0)
     sizes, ridges = np.array(basis.sizes), _penalty_curvatures(params, lam, objective, layout)
     owners = np.append(basis.owners, -1)[layout.monomials.features]
-    affordable = min(affordable_size(np.count_nonzero(rows.counts), layout.size), size)
+    affordable = min(affordable_size(np.count_nonzero(rows.counts), layout.size, len(sizes)), size)
     weights, variables = _least_curved(ridges, owners, sizes, affordable)
     if not len(weights):
         return no_preconditioner(size)
@@ -87,7 +93,7 @@ def preconditioner_at(
         differences[:-1][own] = (values[own][:, one] - values[own][:, other]) * scale
         touched = np.flatnonzero((owners[weights] == variable).any(axis=1))
         of_mains = (levels[:, None] == one) * scale - (levels[:, None] == other) * scale
-        stacked = np.vstack([of_mains, differences[layout.monomials.features[weights[touched]]].prod(axis=1)])
+        stacked = np.vstack([of_mains, products(differences, layout.monomials.features[weights[touched]].T)])
         places = np.append(first + levels, len(mains) + touched)
         hessian[np.ix_(places, places)] += stacked @ stacked.T / count
     damping = _DAMPING_ROWS / count
