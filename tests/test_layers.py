@@ -18,7 +18,7 @@ LAYERS = [
     {"tuning"},
     {"hierarchical"},
     {"nn"},
-    {"statistics", "optim", "extend"},
+    {"statistics", "optim", "extend", "density"},
     {"hierarchical.learner"},
     {"estimators.base"},
     {"findings", "graphs", "sparsity", "conditional"},

@@ -36,7 +36,11 @@ def new_parser() -> argparse.ArgumentParser:
     _add_table(fit)
     fit.add_argument("--learner", choices=_LEARNERS, metavar="NAME", help=f"{learners} (default: the first)")
     fit.add_argument("--lam", type=float, help="the penalty's strength (default: by held-out score)")
-    fit.add_argument("--goal", choices=["prediction", "structure"], help="structure keeps few false terms")
+    fit.add_argument(
+        "--goal",
+        choices=["prediction", "structure", "density"],
+        help="structure keeps few false terms; density takes minutes to find the best joint distribution",
+    )
     fit.add_argument("--alpha", type=float, help="the error rate that --goal structure allows")
     fit.add_argument("--correction", choices=["bonferroni", "fdr"], help="which error rate that is")
     fit.add_argument("--loss", choices=["auto", "exact", "pseudo"], help="which likelihood to maximise")

@@ -62,7 +62,8 @@ class _LogLinear(Estimator):
                 name for place, name in enumerate(features) if keywords.get(place, default) == "nominal"
             ]
             options["nominal"] = [*nominal, *table.columns[count:]]
-        self.model_ = fit(table, counts=counts, progress=False, **options)
+        # A label is predicted from its conditional, which the pseudo-likelihood has fitted already.
+        self.model_ = fit(table, counts=counts, progress=False, refit=False if labels else None, **options)
         # The variables of a cross-table are on its axes.
         names = self.model_.variables.names
         features = features if set(names) <= set(table.columns) else list(names)

@@ -70,6 +70,14 @@ class Engine:
             values, unanswered, places, lambda: self._estimator.log_weights(codes[unanswered])
         )
 
+    def log_partition(self, known: Answer | None) -> Answer:
+        """The log-weight of a blank row. An estimate that is `known` stands in for a new one."""
+        blank = np.full((1, len(self.graph.sizes)), MISSING, np.int16)
+        if known is None or self._method != "auto":
+            return self.log_weights(blank)
+        values, unanswered = exact.log_weights(self.graph, blank, self._budget)
+        return known if unanswered.any() else Answer(values)
+
     def marginals(self, codes: Codes, keep: Sequence[int]) -> Answer:
         """For each row, the joint distribution of the variables in `keep`, flattened."""
         codes, places = distinct_rows(codes, self.graph.sizes)

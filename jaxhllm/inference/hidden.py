@@ -235,6 +235,9 @@ class MixtureEngine(HiddenEngine):
     def log_weights(self, codes: Codes) -> Answer:
         return Answer(log_sum(self._level_weights(codes)))
 
+    def log_partition(self, known: Answer | None) -> Answer:
+        return super().log_partition(None)
+
     def marginals(self, codes: Codes, keep: Sequence[int]) -> Answer:
         weights = self._level_weights(codes)
         parts = zip(np.exp(weights - log_sum(weights)), self._components, self._at_levels(codes), strict=True)

@@ -145,6 +145,15 @@ def _findings(report: Report, *, has_bins: bool) -> Iterator[str]:
             if refitted
             else f"lam {chosen}"
         )
+    if stage := report.likelihood:
+        outcome = "weights trained by likelihood" if stage.kept else "training by likelihood was not kept"
+        yield outcome + (
+            ""
+            if stage.before is None
+            else f": held-out loss {stage.before:.3f} before, {stage.after:.3f} after"
+        )
+    if (constant := report.log_partition) and constant.lower < constant.upper:
+        yield f"log Z between {constant.lower:.2f} and {constant.upper:.2f}, by annealing forwards and in reverse"
     if report.design_df is not None:
         yield f"{report.observations:,.10g} weighted observations, with {report.design_df:,} design degrees of freedom"
     if report.incomplete:

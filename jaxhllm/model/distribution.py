@@ -50,7 +50,9 @@ class Distribution(eqx.Module):
         >>> model.log_prob(table[:2]).round(2).tolist()
         [-1.18, -0.95]
         """
-        return queries.log_prob(self._given(None, method, seed, sweeps), rows)
+        return queries.log_prob(
+            self._given(None, method, seed, sweeps), rows, self.factors.report.log_partition
+        )
 
     def pseudo_log_prob(self, rows: TableLike) -> Any:
         """For each row, the sum of `log p(column given all others)`. It is exact at any size.
@@ -291,14 +293,16 @@ class Distribution(eqx.Module):
             method, seed, sweeps: How to approximate, as the class describes.
 
         Returns:
-            A float that knows its standard error.
+            A float that knows its standard error. Where the fit has bracketed it, `attrs` has `lower` and `upper`.
 
         >>> import jaxhllm as hllm
         >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
         >>> model.log_partition().standard_error
         0.0
         """
-        return queries.log_partition(self._given(None, method, seed, sweeps))
+        return queries.log_partition(
+            self._given(None, method, seed, sweeps), self.factors.report.log_partition
+        )
 
     def independent(self, a: Columns, b: Columns, given: Columns = ()) -> bool:
         """Whether the given columns cut every path from `a` to `b`. Terms and impossible cells are links.

@@ -22,6 +22,7 @@ from jaxhllm.inference.hidden import HiddenEngine
 from jaxhllm.model.answers import Estimate, as_number, cells, labelled, labels, like_rows
 from jaxhllm.model.evidence import Evidence, encode_rows
 from jaxhllm.model.nodes import columns_of, hidden_of
+from jaxhllm.model.report import Bracket
 
 # One column's name, or several.
 Columns = Hashable | Iterable[Hashable]
@@ -31,14 +32,14 @@ MAX_MARGINAL_CELLS = 2**24
 MAX_DRAWS, MAX_DRAWN_CELLS = 10**8, 10**9
 
 
-def log_prob(nothing: Evidence, rows: TableLike) -> Any:
+def log_prob(nothing: Evidence, rows: TableLike, saved: Bracket | None) -> Any:
     engine, variables = nothing.engine, nothing.variables
     frame = as_frame(rows, variables)
     codes = variables.encode(frame)
     blank = (codes == MISSING).all(axis=1)
     # A row with no observed cell is certain, which two separate estimates would only roughly say.
     weights = engine.log_weights(np.where(blank[:, None], 0, codes))
-    total = engine.log_weights(nothing.codes)
+    total = engine.log_partition(_as_answer(saved))
     answer = Answer(np.where(blank, 0.0, weights.values - total.values))
     if estimated := [part for part in (weights, total) if part.errors is not None and part.mixing]:
         errors = np.sqrt(sum(np.square(part.errors) for part in estimated if part.errors is not None))
@@ -47,8 +48,17 @@ def log_prob(nothing: Evidence, rows: TableLike) -> Any:
     return like_rows(labelled(pd.Series(answer.values, frame.index, name="log_prob"), answer), rows)
 
 
-def log_partition(nothing: Evidence) -> Estimate:
-    return as_number(nothing.engine.log_weights(nothing.codes))
+def log_partition(nothing: Evidence, saved: Bracket | None) -> Estimate:
+    known = _as_answer(saved)
+    number = as_number(answer := nothing.engine.log_partition(known))
+    if saved and answer is known:
+        number.attrs |= {"lower": saved.lower, "upper": saved.upper}
+    return number
+
+
+def _as_answer(saved: Bracket | None) -> Answer | None:
+    """A bracket reaches at least two standard errors to each side."""
+    return saved and Answer(np.array([saved.estimate]), np.array([(saved.upper - saved.lower) / 4]), Mixing())
 
 
 def entropy(given: Evidence) -> Estimate:

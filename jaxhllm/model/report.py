@@ -29,6 +29,29 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bracket:
+    """Where log Z lies, by annealing forwards and in reverse. All three are equal where it is exact."""
+
+    lower: float
+    estimate: float
+    upper: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LikelihoodStage:
+    """The training of weights by likelihood, after their terms were found. Losses are in nats per observation."""
+
+    kept: bool
+    """If not, the model has the weights with which the terms were found."""
+    before: float | None = None
+    """The negative log-likelihood of held-out rows without the stage. None if no rows were held out."""
+    after: float | None = None
+    """The same with it."""
+    penalties: tuple[tuple[str, float], ...] = ()
+    """Those under which the weights were trained."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Covariance:
     """The sampling covariance of an unpenalised fit's parameters, as `coding.Coding` numbers them.
 
@@ -90,6 +113,10 @@ class Report:
     ignored: Mapping[Hashable, str] = field(default_factory=dict, compare=False, metadata={"saved": True})
     """The columns that were left out, each with the reason."""
     selection: Selection | None = None
+    likelihood: LikelihoodStage | None = None
+    """If that stage was tried. `objective`, `converged` and `optimality` are those of the fit before it."""
+    log_partition: Bracket | None = None
+    """It is worked out with that stage, and then serves `log_prob` wherever the exact value is out of reach."""
     options: Mapping[str, Any] = field(
         default_factory=dict, compare=False, repr=False, metadata={"saved": True}
     )

@@ -12,6 +12,7 @@ from jaxhllm._util.progress import Progress
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.survey import ColumnLike, named_columns
 from jaxhllm.data.table import CountsLike, Dataset, TableLike
+from jaxhllm.density.need import is_worth_trying, obstacle, shared_label
 from jaxhllm.factors.tensors import potentials
 from jaxhllm.factors.terms import closure, in_order
 from jaxhllm.hierarchical.choice import (
@@ -39,7 +40,8 @@ from jaxhllm.statistics.error_rates import Correction, ErrorRate
 from jaxhllm.synthesis.traits import Traits
 from jaxhllm.tuning.splits import Folds, read_validation
 
-Goal = Literal["prediction", "structure"]
+Goal = Literal["prediction", "structure", "density"]
+Refit = bool | Literal["likelihood"] | None
 Select = Literal["auto", "cv", "holdout", "bic", "ebic"]
 
 
@@ -58,7 +60,7 @@ def fit(
     select: Select = "auto",
     folds: int = 5,
     validation: TableLike = None,
-    refit: bool = False,
+    refit: Refit = None,
     progress: bool | None = None,
     **options: Unpack[FitKeywords],
 ) -> Model:
@@ -70,6 +72,7 @@ def fit(
         table: A data frame, a labelled cross-table, a 2-D array or the path of a CSV file.
         lam: The strength of the penalty. By default it is chosen as `select` says.
         goal: "prediction" keeps all terms that are active at lam. "structure" keeps only those that pass a test.
+            "density" takes minutes to find the best joint distribution, with hidden columns if they help.
         alpha: With goal="structure", the error rate to hold. The default is 0.005 or less for each order.
         correction: What alpha bounds: the chance of any false term ("bonferroni", the default), or the expected
             share of false ones among the terms ("fdr", for which alpha is 0.05 unless given).
@@ -81,7 +84,9 @@ def fit(
             ("auto"), or by "bic" or "ebic".
         folds: Into how many parts the observations are split.
         validation: A table on which to choose lam, in place of folds.
-        refit: Whether to fit the terms that were found again with no penalty, as `fit_terms` does.
+        refit: How to fit the terms that were found again: with no penalty, as `fit_terms` does (True), by penalised
+            likelihood with Gibbs chains ("likelihood"), or not at all (False). By default a pseudo-likelihood fit
+            of closely linked columns gets "likelihood" if held-out rows gain by it.
         progress: Whether to show a progress bar. By default a long fit shows one on a terminal or in a notebook.
         **options: The loss, the penalty and the other keywords of docs/reference/fitting.md.
 
@@ -98,6 +103,10 @@ def fit(
     check_choice("select", select, Select)
     check_count("folds", folds, least=2)
     lam = None if lam is None else check_number("lam", lam)
+    if isinstance(refit, str):
+        check_choice("refit", refit, ["likelihood"])
+    if goal == "density" and (lam is not None or select in ("bic", "ebic") or refit):
+        raise ValueError("goal='density' chooses everything on held-out rows. Leave out lam, BIC and refit.")
     if (lam is not None) + (select != "auto") + (validation is not None) > 1:
         raise ValueError("lam, select and validation are three ways to set lam. Pass only one of them.")
 
@@ -107,16 +116,24 @@ def fit(
     if validation is not None:
         held_out = read_validation(validation, counts, dataset.variables, settings.missing, weights)
         held_out = devices.pooled(held_out)
+    if goal == "density" and settings.tally is None and not settings.forbidden:
+        options = {**options, "tally": shared_label(dataset.variables)}
     options, tunes_factor = keywords_for_choosing(options) if lam is None else (options, False)
     design, selection = Design.of(_with_uncounted(dataset, held_out), **options), None
     check_supported(design, select=select, goal=goal, refit=refit)
 
+    trial = None
     with working_in(design.options.dtype), Progress(None, shown=progress) as bar:
         if lam is None:
             observations = observations_in(design, _with_uncounted(dataset, held_out))
-            lam, selection, state = _choose_lam(
+            (lam, selection, state), split = _choose_lam(
                 design, observations, held_out, select, folds, bar.describe, tunes_factor, goal
             )
+            if split and (
+                goal == "density"
+                or (goal == "prediction" and refit is None and is_worth_trying(state.design, selection))
+            ):
+                trial = state, split
             state = _start_of_last_fit(state, dataset, scored_rows=held_out is not None)
             design = state.design
             if len(design.data.places) > len(dataset.counts):
@@ -129,7 +146,7 @@ def fit(
         else:
             state = optimize(state, [lam])
             terms = state.active
-        if refit:
+        if _unpenalised(refit):
             from jaxhllm.statistics.fit_terms import fit_columns
 
             columns = [design.encoding.in_table(term) for term in in_order(terms)]
@@ -138,22 +155,35 @@ def fit(
             if goal == "structure":
                 state = optimize_terms(state, terms, [lam * REFIT_SHARE])
             (model,) = checked([to_model(state.iterates[0], given_terms=goal == "structure")], design)
+        if (trial or refit == "likelihood") and len(design.encoding.columns) > 1:
+            model = _with_likelihood(model, design, trial, bar.advance, thorough=goal == "density")
+            refit = "likelihood" if model.report.likelihood and model.report.likelihood.kept else refit
     named = named_columns(counts=counts, weights=weights, strata=strata, clusters=clusters)
-    named |= ({"goal": goal} if goal != "prediction" else {}) | ({"refit": True} if refit else {})
+    named |= ({"goal": goal} if goal != "prediction" else {}) | ({"refit": refit} if refit else {})
     named |= error_rate.keywords()
-    report = replace(model.report, selection=selection, **keywords_of(design, lam=float(lam), **named))
+    keywords = keywords_of(design, lam=float(lam), **named)
+    if goal == "density":
+        # Its choices cannot be passed back one by one, so they are made again.
+        keywords["options"] = settings.changed() | {name: named[name] for name in named if name != "refit"}
+    report = replace(model.report, selection=selection, **keywords)
     if not devices.across_processes:
-        terms = in_order(closure(scopes(potentials(model.factors))))
+        terms = in_order(
+            term for term in closure(scopes(potentials(model.factors))) if max(term) < len(model.variables)
+        )
         report = replace(report, traits=Traits.of(own_rows, terms))
-    return Model(model.variables, model.factors, report)
+    return Model(model.nodes, model.factors, report)
 
 
-def check_supported(design: Design, *, goal: Goal, select: Select = "auto", refit: bool = False) -> None:
+def check_supported(design: Design, *, goal: Goal, select: Select = "auto", refit: Refit = False) -> None:
     """Refuse keywords that the design's loss, penalty or devices cannot serve."""
-    by_bic, tests_terms = select in ("bic", "ebic"), goal == "structure" or refit
+    by_bic, tests_terms = select in ("bic", "ebic"), goal == "structure" or _unpenalised(refit)
+    if (goal == "density" or refit == "likelihood") and (option := obstacle(design)):
+        raise ValueError(
+            f"goal='density' and refit='likelihood' cannot be had with {option}. Leave one of them out."
+        )
     if design.data.devices.spans_processes and tests_terms:
         raise ValueError("Across processes, fit can neither prune nor refit. Leave out goal and refit.")
-    if refit and design.tally is not None:
+    if _unpenalised(refit) and design.tally is not None:
         raise ValueError("refit takes every penalty off, and a tally needs its prior. Pass only one of them.")
     if by_bic and not design.penalty.sparse:
         raise ValueError(
@@ -166,6 +196,10 @@ def check_supported(design: Design, *, goal: Goal, select: Select = "auto", refi
         )
 
 
+def _unpenalised(refit: Refit) -> bool:
+    return bool(refit) and refit != "likelihood"
+
+
 def _choose_lam(
     design: Design,
     observations: Observations,
@@ -175,11 +209,13 @@ def _choose_lam(
     on_solve: Callable[[float, int], None],
     tunes_factor: bool,
     goal: Goal,
-) -> Chosen:
+) -> tuple[Chosen, Folds | None]:
     rows = design.data.rows
     if select in ("bic", "ebic"):
         size = effective_size(observations, np.asarray(rows.codes))
-        return by_criterion(initial_state(design, on_solve=on_solve), select, size, tunes_factor=tunes_factor)
+        return by_criterion(
+            initial_state(design, on_solve=on_solve), select, size, tunes_factor=tunes_factor
+        ), None
     if held_out is None:
         split = folds_of(design, observations, folds, select)
     else:
@@ -192,7 +228,28 @@ def _choose_lam(
         split,
         tunes_factor=tunes_factor,
         for_tests=goal == "structure",
-    )
+    ), split
+
+
+def _with_likelihood(
+    model: Model,
+    design: Design,
+    trial: tuple[FitState, Folds] | None,
+    on_block: Callable[[], None],
+    *,
+    thorough: bool,
+) -> Model:
+    """The `trial` has the folds and their fits at the chosen lam. The first fold decides whether the stage is kept."""
+    from jaxhllm.density.stage import Fold, with_likelihood
+
+    fold = None
+    if trial:
+        (first, *_), folds = trial[0].iterates, trial[1]
+        design, fold = (
+            first.design,
+            Fold(to_model(first, with_goodness=False), first.lam, folds.trains[0], folds.tests[0]),
+        )
+    return with_likelihood(design, model, fold, on_block, thorough=thorough)
 
 
 def _start_of_last_fit(chosen: FitState, dataset: Dataset, *, scored_rows: bool) -> FitState:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from math import sqrt
-from typing import Unpack
+from typing import Literal, Unpack
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from jaxhllm.hierarchical.batches import batch_size_for_resamples
 from jaxhllm.hierarchical.choice import by_held_out_score, folds_of, keywords_for_choosing
 from jaxhllm.hierarchical.design import Design, observations_in
 from jaxhllm.hierarchical.keywords import FitKeywords, lists_keywords
-from jaxhllm.hierarchical.learner.fit import Goal, check_supported
+from jaxhllm.hierarchical.learner.fit import check_supported
 from jaxhllm.hierarchical.learner.pruning import prune
 from jaxhllm.hierarchical.options import Options
 from jaxhllm.hierarchical.precision import ROUGH
@@ -36,7 +36,7 @@ def bootstrap_terms(
     table: TableLike,
     *,
     lam: float | None = None,
-    goal: Goal | None = None,
+    goal: Literal["prediction", "structure"] | None = None,
     alpha: float | None = None,
     correction: Correction | None = None,
     resamples: int = 100,
@@ -87,7 +87,7 @@ def bootstrap_terms(
     if goal is None:
         tested = (lam is None and design.loss.is_likelihood) or alpha is not None or correction is not None
         goal = "structure" if tested else "prediction"
-    check_choice("goal", goal, Goal)
+    check_choice("goal", goal, ["prediction", "structure"])
     error_rate = ErrorRate.of(alpha, correction, goal)
     check_supported(design, goal=goal)
     observations, random = observations_in(design, dataset), np.random.default_rng(checked.seed)

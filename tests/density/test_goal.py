@@ -1,0 +1,79 @@
+"""`goal="density"` as users call it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxhllm as hllm
+
+COLUMNS = 28
+
+
+@pytest.fixture(scope="module")
+def tables():
+    """Three hidden causes, each of which switches on its own columns."""
+    rng = np.random.default_rng(0)
+    causes, loadings = rng.random((4000, 3)) < 0.3, 3.0 * (rng.random((3, COLUMNS)) < 0.5)
+    table = pd.DataFrame(1 * (rng.logistic(size=(4000, COLUMNS)) < causes @ loadings - 2)).add_prefix("x")
+    return table[:2000], table[2000:], loadings
+
+
+@pytest.fixture(scope="module")
+def model(tables):
+    return hllm.fit(tables[0], goal="density")
+
+
+def test_it_nears_the_true_likelihood_by_hidden_columns(tables, model):
+    _, test, loadings = tables
+    causes = np.indices((2, 2, 2)).reshape(3, -1).T
+    logits, priors = causes @ loadings - 2, np.where(causes, 0.3, 0.7).prod(axis=1)
+    truth = np.log(np.exp(test.to_numpy() @ logits.T - np.logaddexp(0, logits).sum(axis=1)) @ priors).mean()
+    stage = model.report.likelihood
+    assert stage.kept
+    assert stage.after < stage.before
+    assert model.hidden
+    assert model.tally is not None
+    assert truth - 0.2 < model.log_prob(test).mean() < truth + 0.03
+    assert "held-out loss" in repr(model)
+
+
+def test_the_bracket_serves_log_prob_and_survives_saving(tables, model, tmp_path):
+    saved, constant = model.report.log_partition, model.log_partition()
+    assert constant.attrs["lower"] == saved.lower < constant < saved.upper < saved.lower + 0.2
+    fresh = model.log_partition(method="approximate")
+    assert abs(fresh - constant) < 4 * fresh.standard_error + 0.05
+
+    model.save(tmp_path / "model.hllm")
+    loaded = hllm.load(tmp_path / "model.hllm")
+    assert loaded.report == model.report
+    assert loaded.options == {"goal": "density"}
+    np.testing.assert_array_equal(loaded.log_prob(tables[1][:50]), model.log_prob(tables[1][:50]))
+    assert model.with_table("x0", np.array([0.0, 1.0]), add=True).report.log_partition is None
+
+
+def test_queries_agree_with_the_rows(tables, model):
+    train, test, _ = tables
+    assert np.abs(model.sample(2000, seed=0).mean() - train.mean()).max() < 0.06
+    rows = test[:20]
+    both = np.exp([model.log_prob(rows.assign(x0=level)) for level in (0, 1)])
+    np.testing.assert_allclose(model.predict_proba(rows, "x0").T, both / both.sum(axis=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lam": 0.1},
+        {"select": "bic"},
+        {"refit": True},
+        {"parameterization": "ising"},
+        {"impossible": [{0: 1, 1: 0}]},
+    ],
+)
+def test_options_that_it_cannot_honour_are_refused(options):
+    with pytest.raises(ValueError, match="goal='density'"):
+        hllm.fit([[0, 0], [1, 1], [0, 1]] * 5, goal="density", **options)
+
+
+def test_one_column_needs_no_stage():
+    model = hllm.fit(pd.DataFrame({"a": list("xxxy") * 5, "b": "same"}), goal="density")
+    assert model.marginal("a").tolist() == pytest.approx([0.75, 0.25])
