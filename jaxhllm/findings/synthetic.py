@@ -43,7 +43,7 @@ class SyntheticComparison:
     nearness: pd.DataFrame
     """The `median` distance to the nearest training row, and the share of `copies`, for each kind of row."""
     nearer: float | None
-    """How often a synthetic row is nearer to the training rows than a held-out one is. Over 0.5 is too near."""
+    """How often a synthetic row is nearer to the training rows than a held-out one is. Fresh rows get 0.5."""
 
     def __repr__(self) -> str:
         distances = {
@@ -61,7 +61,7 @@ class SyntheticComparison:
             "Pass held_out to see how near fresh real rows come to the training rows."
             if self.nearer is None
             else f"A synthetic row is nearer to the training rows than a held-out one in {self.nearer:.1%} of "
-            "cases (over 50% is too near).",
+            "cases (fresh rows get 50%).",
             "None of this is a guarantee of privacy.",
         ]
         return "\n".join(lines)
