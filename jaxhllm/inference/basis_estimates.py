@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from math import prod
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jaxhllm._util.arrays import starts
 from jaxhllm.data.variables import MISSING
@@ -29,6 +29,8 @@ _BATCH_CELLS, _MOST_BATCH_CHAINS = 2**16, 2**14
 _MOST_CHAINS_FOR_DRAWS = 4096
 # A variable is slow if its `persistence` over a twentieth of the sweeps is above this.
 _SLOW = 0.03
+# New chains take about as long as this many twentieths.
+_MOST_WANDERINGS = 5
 # A level's share counts as at least this, so that the base distribution misses none.
 _LEAST_SHARE = 1e-7
 # In a start that is impossible, a cell keeps its level unless that costs this many nats.
@@ -115,32 +117,38 @@ class BasisEstimator:
         return Answer(filled, None, Mixing.worst(checks))
 
     def _independent_batches(self, row: Codes, members: int) -> Iterator[tuple[States, Mixing]]:
-        """The chains go on for as long as they forget each batch by the next. If they do not, new ones start."""
-        steps = max(self._sweeps // 20, 2)
-        while True:
-            chains = self._start(row, np.array([members]), members)
-            mixing = self._run(chains)
-            slow = self._remembered(chains, steps, [])
-            blocks = find_blocks(self._graph, chains.states, slow)
-            if blocks:
-                self._remembered(chains, 2 * steps, blocks)
+        """The chains go on for as long as they forget each batch in time. After that, each batch has new ones."""
+        chains = self._start(row, np.array([members]), members)
+        mixing, before = self._run(chains), chains.states.copy()
+        self._wander(chains, [])
+        blocks = find_blocks(self._graph, chains.states, persistence(before, chains.states) > _SLOW)
+        if blocks:
+            self._wander(chains, blocks)
+        yield chains.states, mixing
+        # Chains with held margins only swap their blocks, so the next batch would have the same ones.
+        while self._forget(chains, [] if chains.adjustments else blocks):
             yield chains.states, mixing
-            # Chains with held margins only swap their blocks, so the next batch would have the same ones.
-            blocks = [] if chains.adjustments else blocks
-            while not self._remembered(chains, steps * (1 + slow.any()), blocks).any():
-                yield chains.states, mixing
+        while True:
             self._population.cache_clear()
+            chains = self._start(row, np.array([members]), members)
+            mixing = mixing if chains.adjustments else self._run(chains)
+            self._wander(chains, blocks)
+            yield chains.states, mixing
 
-    def _remembered(
-        self, chains: SingleSiteChains, steps: int, blocks: list[Block]
-    ) -> Bool[np.ndarray, " variables"]:
-        """Advance the chains, and tell which variables still resemble what they were."""
+    def _forget(self, chains: SingleSiteChains, blocks: list[Block]) -> bool:
+        """Advance until no variable resembles what it was. False if new chains would be quicker."""
         before = chains.states.copy()
-        for _ in range(steps):
+        for _ in range(_MOST_WANDERINGS):
+            self._wander(chains, blocks)
+            if persistence(before, chains.states).max() <= _SLOW:
+                return True
+        return False
+
+    def _wander(self, chains: SingleSiteChains, blocks: list[Block]) -> None:
+        for _ in range(max(self._sweeps // 20, 2)):
             if blocks:
                 chains.move(blocks)
             self._advance(chains)
-        return persistence(before, chains.states) > _SLOW
 
     def modes(self, codes: Codes) -> Answer:
         filled = codes.copy()

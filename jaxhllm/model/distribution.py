@@ -124,8 +124,8 @@ class Distribution(eqx.Module):
         Args:
             count: How many, up to 10^8 rows and 10^9 cells.
             given: What to condition on, by column: a level, a number, a date or a `pd.Interval`.
-            rules: Whether the rows keep the hard rules that `fit` found in its table, which `model.rules` lists.
-                Without them the rows follow `log_prob` exactly.
+            rules: Whether the rows keep the hard rules that `fit` found in its table, which `model.rules` lists,
+                and agree with its two-way tables. Without that the rows follow `log_prob` exactly.
             gaps: Whether cells are left missing, as often and in such rows as they were in that table.
             hidden: Whether to return the hidden variables too.
             seed: Makes the draws repeatable. Without it, each call draws afresh.

@@ -1,18 +1,21 @@
-"""Synthetic rows: draws from a model, which keep the rules of its table and, if asked, its gaps."""
+"""Synthetic rows: draws from a model, which keep the rules and cross-tables of its table and, if asked, its gaps."""
 
 from dataclasses import replace
 from operator import getitem
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from jaxhllm._util.messages import warn
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.inference.approximate import Answer
+from jaxhllm.inference.exact import Codes
 from jaxhllm.model.answers import labelled, with_values
 from jaxhllm.model.evidence import Evidence
 from jaxhllm.model.queries import check_draws
 from jaxhllm.model.report import Report
+from jaxhllm.synthesis import raking
 from jaxhllm.synthesis.functions import draw_values
 from jaxhllm.synthesis.gaps import with_gaps
 from jaxhllm.synthesis.rules import Rule, as_costs, repair
@@ -31,17 +34,18 @@ def sample(
             "This model has no record of where its table had gaps. Fit it with hllm.fit, or leave out gaps."
         )
     traits, variables, rng = report.traits or Traits(), given.variables, given.engine.rng
-    answer = _draws(given, int(count), traits.rules if rules else ())
-    codes, frame = answer.values, given.decode(answer.values, draw=True, hidden=hidden)
+    traits = traits if rules else Traits(gap_rates=traits.gap_rates)
     free = given.codes[0] == MISSING
     free[list(given.values)] = False
+    answer, with_missing = _raked_draws(given, int(count), traits, free)
+    codes, frame = answer.values, given.decode(answer.values, draw=True, hidden=hidden)
     stated = {one: (given.codes[0, one], given.values.get(one)) for one in np.flatnonzero(~free).tolist()}
-    for function in traits.functions if rules else ():
+    for function in traits.functions:
         for variable, rows, values in draw_values(function, variables, codes, stated, rng):
             name = variables.names[variable]
             frame[name] = with_values(frame[name], rows, values)
     if gaps:
-        missing = with_gaps(codes, traits.gap_rates, free, rng) == MISSING
+        missing = with_missing == MISSING
         for variable in np.flatnonzero(missing.any(axis=0)):
             name = variables.names[variable]
             frame[name] = frame[name].mask(missing[:, variable])
@@ -58,6 +62,20 @@ def listed_rules(variables: Variables, report: Report) -> pd.DataFrame:
         argument, *others = variables.named(function.columns)
         rows.append((tuple(others), None, argument))
     return pd.DataFrame(rows, columns=["columns", "levels", "function_of"], dtype=object)
+
+
+def _raked_draws(
+    given: Evidence, count: int, traits: Traits, free: Bool[np.ndarray, " variables"]
+) -> tuple[Answer, Codes]:
+    """The rows, and the same with gaps. Raking sees the gaps, since the training rows' tables have them too."""
+    answer, sizes, rng = _draws(given, count, traits.rules), given.variables.sizes, given.engine.rng
+    codes = with_gaps(answer.values, traits.gap_rates, free, rng)
+    if not (free.all() and raking.differ(codes, traits.cross_tables, sizes)):
+        return answer, codes
+    more = _draws(given, count, traits.rules).values
+    codes = np.vstack([codes, with_gaps(more, traits.gap_rates, free, rng)])
+    kept = raking.better_half(codes, traits.cross_tables, sizes, rng)
+    return replace(answer, values=np.vstack([answer.values, more])[kept]), codes[kept]
 
 
 def _draws(given: Evidence, count: int, rules: tuple[Rule, ...]) -> Answer:
@@ -78,6 +96,7 @@ def _draws(given: Evidence, count: int, rules: tuple[Rule, ...]) -> Answer:
     if len(broken):
         warn(
             f"{len(broken):,} of the {count:,} rows break one of model.rules, since no way was found to keep them "
-            "all. What is given may never have occurred together. Pass rules=False to draw without the rules."
+            "all. What is given may never have occurred together. Pass rules=False to draw without the rules.",
+            UserWarning,
         )
     return replace(answer, values=codes)

@@ -55,7 +55,7 @@ def with_gaps(
     rng: np.random.Generator,
 ) -> Int[np.ndarray, "rows variables"]:
     """The rows with some cells of the free variables missing."""
-    codes = np.array(codes, order="F")
+    codes = np.array(codes, order="F") if rates else codes
     for leaf in rates:
         if free[leaf.column]:
             codes[_meet(codes, leaf.conditions) & (rng.random(len(codes)) < leaf.rate), leaf.column] = MISSING

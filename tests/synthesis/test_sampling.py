@@ -87,6 +87,21 @@ def test_gaps_come_when_asked_and_in_the_right_rows(model):
     assert model.sample(200, seed=0, gaps=True, given={"job": "field"})["job"].eq("field").all()
 
 
+def test_raking_mends_a_link_that_the_penalty_weakened(table):
+    table = table.assign(rich=np.random.default_rng(1).random(len(table)) < 0.3 + 0.4 * table["married"])
+    table = table[["married", "rich", "town"]]
+    model = hllm.fit(table, lam=0.25, loss="pseudo", parameterization="standardized")
+    real = pd.crosstab(table["married"], table["rich"], normalize=True)
+    plain, raked = (model.sample(20_000, seed=0, rules=rules) for rules in (False, True))
+    errors = [
+        (pd.crosstab(rows["married"], rows["rich"], normalize=True) - real).abs().max(axis=None)
+        for rows in (plain, raked)
+    ]
+    assert errors[0] > 0.02
+    assert errors[1] < 0.012
+    assert len(raked) == 20_000
+
+
 def test_a_saved_model_and_the_command_line_draw_the_same(model, tmp_path):
     model.save(file := tmp_path / "people.hllm")
     rows = model.sample(300, seed=1, gaps=True)

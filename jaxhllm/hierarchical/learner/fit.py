@@ -170,7 +170,9 @@ def fit(
         terms = in_order(
             term for term in closure(scopes(potentials(model.factors))) if max(term) < len(model.variables)
         )
-        report = replace(report, traits=Traits.of(own_rows, terms))
+        # An exact fit has the right margins, and one in another basis was asked for just as it is.
+        rakes = report.loss != "exact" and report.parameterization == "standardized"
+        report = replace(report, traits=Traits.of(own_rows, terms, rakes=rakes))
     return Model(model.nodes, model.factors, report)
 
 
