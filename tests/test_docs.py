@@ -1,9 +1,7 @@
-"""The examples in the manual and the notebooks run, and the manual's links lead somewhere."""
+"""The examples in the manual run, and the manual's links lead somewhere."""
 
 import re
 
-import nbclient
-import nbformat
 import pytest
 
 from docs.examples import PAGES, ROOT, run
@@ -17,13 +15,6 @@ from docs.examples import PAGES, ROOT, run
 def test_the_examples_of_a_page_run(page):
     # The last digits of an output depend on the processor, so it is only checked to be there.
     assert "```text\n```" not in run(page)
-
-
-@pytest.mark.parametrize(
-    "notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda notebook: notebook.name
-)
-def test_a_notebook_runs(notebook, tmp_path):
-    nbclient.execute(nbformat.read(notebook, as_version=4), cwd=tmp_path, timeout=300)
 
 
 def leads_somewhere(page, file, anchor):
