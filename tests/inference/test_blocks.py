@@ -1,14 +1,17 @@
 """Draws from models in which no variable can change alone, against enumeration."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pytest
 
+from jaxhllm._util.arrays import NOWHERE
 from jaxhllm.inference.basis_terms import BasisTerms
 from jaxhllm.inference.blocks import find_blocks
 from jaxhllm.inference.engine import Engine
-from jaxhllm.inference.graph import FactorGraph
+from jaxhllm.inference.graph import FactorGraph, Tally
+from jaxhllm.inference.hidden import engine_for
 
 GROUPS = [range(4), range(4, 8)]
 STATES = np.indices([3] * 8).reshape(8, -1).T
@@ -62,6 +65,13 @@ def test_swaps_keep_the_margins_and_restore_the_link_between_the_groups():
         block.swap(states, rng)
     assert distance(graph, states.T) < 0.015
     np.testing.assert_array_equal(np.sort(states, axis=1), before)
+
+
+def test_draws_with_hidden_variables_bases_and_a_tally():
+    graph = copies(in_basis=True)
+    tally = Tally(np.array([0] * 6 + [NOWHERE] * 2, np.int32), np.array(len(graph.values), np.int32))
+    graph = replace(graph, values=np.append(graph.values, np.linspace(0, 1, 7) ** 2), tally=tally)
+    assert distance(graph, engine_for(graph, 6, "approximate", 0, 200).draws(BLANK, 8000).values) < 0.03
 
 
 @pytest.mark.parametrize(("in_basis", "chains"), [(False, 1024), (True, 4096)])

@@ -97,8 +97,9 @@ def test_raking_mends_a_link_that_the_penalty_weakened(table):
         (pd.crosstab(rows["married"], rows["rich"], normalize=True) - real).abs().max(axis=None)
         for rows in (plain, raked)
     ]
-    assert errors[0] > 0.02
-    assert errors[1] < 0.012
+    # The smallest cell comes within one standard error of the table's, and the draws add up to three of their own.
+    allowed = np.sqrt(real.min(axis=None) / len(table)) + 3 * np.sqrt(real.min(axis=None) / 20_000)
+    assert errors[1] < allowed < errors[0] / 1.5
     assert len(raked) == 20_000
 
 
