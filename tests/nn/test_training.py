@@ -79,9 +79,8 @@ def test_growth_finds_a_pure_triple_and_keeps_the_state():
     grown, kept = trained(loss, optimizer, grown, kept, 1500)
     problem = hllm.Problem(Y, features=X, feature_ridge=0)
     best = hllm.solve(problem, lam)
-    assert mean_loss(grown[0], X, Y) + lam * grown[0].penalty() == pytest.approx(
-        float(best.objective), rel=1e-6
-    )
+    objective = jax.jit(lambda head: mean_loss(head, X, Y) + lam * head.penalty())(grown[0])
+    assert objective == pytest.approx(float(best.objective), rel=1e-6)
     assert grown[0].active_terms == hllm.as_model(problem, best).intercept.terms
     assert hllm.optim.grow(loss, grown, kept, lam=lam, prune=True)[0][0].terms == grown[0].active_terms
     with pytest.raises(ValueError, match=r"optim\.grow"):
