@@ -1,6 +1,6 @@
 """Lengths to pad a growing working set to, so that a whole path compiles its solver once or twice."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Self
@@ -104,12 +104,6 @@ class Capacity:
 
         Problem.padded(design, design.layout(terms), padding)
         return cls(design, lengths)
-
-    def shrunk_to(self, terms: Sequence[Term]) -> Capacity:
-        """For many more solves of these terms."""
-        return min(
-            Capacity.just_for(self.design, terms), self, key=lambda capacity: capacity.lengths["params"]
-        )
 
     def holds(self, terms: Iterable[Term]) -> bool:
         """Whether these terms are likely to fit with no new compilation."""
