@@ -1,7 +1,7 @@
 """What a statistician reports of a model: its rows, its fit, and each highest term's test and size."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import comb, inf
 from typing import Any
 
@@ -192,6 +192,9 @@ def _of_selected(model: Model, dataset: Dataset, terms: set[Term], confidence: f
         second = hidden.test(term)
         if second and evidence.outcome(second).p_value < HIDDEN_SHARE * evidence.outcome(test).p_value:
             test, share = second, HIDDEN_SHARE
+        elif pruned and evidence.outcome(test).statistic > test.statistic:
+            # It was kept for what one column tells, since the others are nearly determined.
+            test, share = replace(test, statistic=test.largest), 1 / test.parts[-1].factor
         null, selected = evidence.null(test), term not in forced and not keeps_all
         region = region_of(test, share) if selected and by_fit else None
         outcome = evidence.outcome(test)

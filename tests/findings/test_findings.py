@@ -266,3 +266,4 @@ def test_a_neighbour_does_not_stand_in_for_the_species_of_penguins():
     terms = hllm.summary(hllm.fit(table, goal="structure"), table).terms
     assert {("species", name) for name in table.filter(regex="_(mm|g)$")} <= set(terms["term"])
     assert not (abs(np.log10(terms["odds_ratio"])) > 3).any()
+    assert terms.set_index("term")["p_value"].to_dict()["species", "island"] < 1e-20
