@@ -103,7 +103,7 @@ class Bins:
         start, end = self._span(interval)
         return end - start
 
-    def within(self, interval: pd.Interval) -> Self:
+    def within(self, interval: pd.Interval) -> Bins:
         """The bins, with those that the interval cuts narrowed to what lies inside it."""
         start, end = self._span(interval)
         cut, on_grid = (end > start) & (end - start < 1), self.steps > 0

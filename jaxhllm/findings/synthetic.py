@@ -182,7 +182,7 @@ def _distances(
         sets = list(combinations(range(len(variables)), order))
     else:
         sets = sorted(
-            {tuple(sorted(rng.choice(len(variables), order, replace=False))) for _ in range(_MOST_SETS)}
+            {tuple(sorted(rng.permutation(len(variables))[:order].tolist())) for _ in range(_MOST_SETS)}
         )
     others = list(codes)[1:]
     size = min(len(codes[name]) for name in others)
