@@ -1,49 +1,58 @@
-"""Ten density-estimation sets, with one procedure for all, beside Lowd and Davis (JMLR 2014, table 3).
+"""Ten density-estimation sets, with one call for all, by the pessimistic end of the bracket on log Z.
 
-python -m benchmarks hierarchical.density DATA_FOLDER [SET ...]
+python -m benchmarks hierarchical.density DATA_FOLDER density|prediction [SET ...]
 """
 
 import sys
+import time
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
 import jaxhllm as hllm
 from benchmarks.harness import in_fresh_process, read, serve
 
-# Test pseudo-log-likelihood per variable: of their L1 learner, and of the best of their six.
+# The lowest test negative log-likelihood that we found for any kind of model. docs/benchmarks.md has the sources.
 PUBLISHED = {
-    "nltcs": (-0.309, -0.307),
-    "msnbc": (-0.356, -0.252),
-    "plants": (-0.136, -0.122),
-    "baudio": (-0.362, -0.362),
-    "jester": (-0.488, -0.488),
-    "dna": (-0.326, -0.323),
-    "kosarek": (-0.052, -0.051),
-    "msweb": (-0.030, -0.027),
-    "book": (-0.073, -0.067),
-    "bbc": (-0.246, -0.235),
+    "nltcs": 5.99,
+    "msnbc": 6.04,
+    "plants": 12.26,
+    "baudio": 39.02,
+    "jester": 51.94,
+    "dna": 79.06,
+    "kosarek": 10.56,
+    "msweb": 9.62,
+    "book": 33.75,
+    "bbc": 240.31,
 }
 
 
-def learn(folder: str, name: str) -> tuple[float, float, list[int]]:
+def learn(folder: str, goal: Any, name: str) -> tuple[float, float, float, str]:
     # Some columns are constant in the training rows, so both levels are declared.
-    train, valid, test = (
-        read(Path(folder), f"{name}.{part}").astype(pd.CategoricalDtype([0, 1]))
-        for part in ("train", "valid", "test")
+    train, test = (
+        read(Path(folder), f"{name}.{part}").astype(pd.CategoricalDtype([0, 1])) for part in ("train", "test")
     )
-    model = hllm.fit(train, validation=valid, loss="pseudo", tally=1, effort=5)
-    orders = np.bincount([len(term) for term in model.terms])[2:]
-    return model.pseudo_log_prob(test).mean() / test.shape[1], model.lam, orders.tolist()
+    model = hllm.fit(train, goal=goal)
+    seconds, constant = time.process_time(), model.log_partition()
+    mean_energy = model.log_prob(test).mean() + constant
+    if constant.approximate and "upper" not in constant.attrs:
+        raise ValueError(f"The fit of {name} has no bracket on log Z, so it has no pessimistic score.")
+    lower, upper = (constant.attrs.get(end, constant) - mean_energy for end in ("lower", "upper"))
+    return (
+        lower,
+        upper,
+        seconds,
+        f"{len(model.terms)} terms, {len(model.hidden)} hidden, {model.report.likelihood}",
+    )
 
 
 if __name__ == "__main__":
     serve(learn)
-    for name in sys.argv[2:] or PUBLISHED:
-        (score, lam, orders), seconds, gigabytes = in_fresh_process(__spec__.name, sys.argv[1], name)
+    for name in sys.argv[3:] or PUBLISHED:
+        (lower, upper, seconds, notes), _, gigabytes = in_fresh_process(__spec__.name, *sys.argv[1:3], name)
         print(
-            f"{name:8} {score:.4f}  L1 {PUBLISHED[name][0]:.3f}  best {PUBLISHED[name][1]:.3f}  {seconds:4.0f} s  "
-            f"{gigabytes:.1f} GB  lam {lam:.2g}  terms by order {orders}",
+            f"{name:8} {upper:.3f} (at best {lower:.3f})  published {PUBLISHED[name]:.2f}  "
+            f"{upper / PUBLISHED[name] - 1:+.2%}  {seconds:4.0f} CPU s  {gigabytes:.1f} GB  {notes}",
             flush=True,
         )

@@ -10,6 +10,10 @@ from jaxhllm.model.report import Selection
 
 # A tally counts a label that at least so many columns have, and at least half of all.
 _FEWEST_TALLIED = 8
+# A default fit tries the stage from this many nats of information, or from this share of the columns' entropy.
+_MUCH_INFORMATION, _CLOSE_SHARE = 10.0, 0.5
+# With this many columns, small errors add up, and less information is enough.
+_WIDE, _WIDE_INFORMATION = 50, 2.0
 
 
 def shared_label(variables: Variables) -> Hashable:
@@ -46,5 +50,12 @@ def obstacle(design: Design) -> str | None:
 
 
 def is_worth_trying(design: Design, selection: Selection) -> bool:
-    """Whether a default fit tries the stage."""
-    return False
+    """Whether a default fit tries the stage. A pseudo-likelihood loses little where columns are few and loosely linked.
+
+    The first score is that of independent columns, so what it lost is the sum of each column's information on the rest.
+    """
+    if design.options.loss != "auto" or design.loss.name != "pseudo" or obstacle(design):
+        return False
+    information = selection.scores[0] - min(selection.scores)
+    enough = _WIDE_INFORMATION if len(design.encoding.columns) >= _WIDE else _MUCH_INFORMATION
+    return information >= min(enough, _CLOSE_SHARE * selection.scores[0])

@@ -77,7 +77,7 @@ class Packing:
             else np.diag(2 * tally.ridge / (tally.curvatures + 2 * tally.ridge))
         )
 
-    @property
+    @cached_property
     def independent(self) -> Weights:
         """Those of independent columns."""
         shares = zip(self.design.data.frequencies, self.design.encoding.basis.sizes, strict=True)

@@ -8,6 +8,11 @@ import numpy as np
 from jaxhllm.density.packing import Packing
 
 _ROWS_PER_HIDDEN, _MOST_HIDDEN = 50, 64
+# What a step costs beyond the least that any does: for each feature, pair of features and higher weight.
+_PER_FEATURE, _PER_PAIR, _PER_HIGHER = 0.015, 7e-5, 0.004
+# A model whose steps cost more than this gets fewer of them, and a cheaper one more if it has many rows.
+_USUAL_COST, _ROWS_PER_LENGTH = 9.0, 5000
+_SHORTEST, _LONGEST = 0.3, 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,35 +21,44 @@ class Schedule:
     """Of training, for each candidate."""
     annealing: int
     """The steps of annealing with which a candidate is scored."""
+    last_steps: int
+    """Of training on all rows."""
     last_annealing: int
-    least_gain: float
-    """By how many nats a row the stage must gain to be kept."""
+    least_gain: float = 0.0
+    """By how many nats a row the stage must gain to be kept, beyond one standard error."""
     hidden: int = 0
     hidden_steps: int = 0
     """Hidden columns start from nothing, and so take longer."""
-    last_steps: int = 0
-    """On all rows, from the best candidate."""
-    later_pace: float = 0.7
     changes: tuple[tuple[str, tuple[float, ...]], ...] = ()
     """Each penalty that is varied, with the factors that are tried."""
-    most_changes: int = 2
-    listable: bool = False
 
     @classmethod
     def of(cls, packing: Packing, *, thorough: bool) -> Self:
-        design = packing.design
+        design, features = packing.design, len(packing.owners)
+        cost = (
+            1 + _PER_FEATURE * features + _PER_PAIR * features**2 + _PER_HIGHER * len(packing.term_of_higher)
+        )
+        longest = np.clip(design.data.observations / _ROWS_PER_LENGTH, 1, _LONGEST) if thorough else 1
+
+        def scaled(steps: int) -> int:
+            return int(steps * np.clip(_USUAL_COST / cost, _SHORTEST, longest))
+
         if not thorough:
-            return cls(steps=400, annealing=100, last_annealing=300, least_gain=0.1)
-        columns = len(design.encoding.columns)
-        hidden = int(min(design.data.observations // _ROWS_PER_HIDDEN, 2 * columns, _MOST_HIDDEN))
+            return cls(
+                steps=scaled(400),
+                annealing=scaled(300),
+                last_steps=scaled(600),
+                last_annealing=scaled(600),
+                least_gain=0.05,
+            )
+        # Hidden columns would link those that the user has forbidden to interact.
+        most = 0 if design.constraints.forbidden else min(2 * len(design.encoding.columns), _MOST_HIDDEN)
         return cls(
-            steps=600,
-            annealing=300,
-            last_annealing=2000,
-            least_gain=0.0,
-            hidden=hidden,
-            hidden_steps=2000,
-            last_steps=2000,
+            steps=scaled(500),
+            annealing=scaled(300),
+            last_steps=scaled(2000),
+            last_annealing=scaled(2500),
+            hidden=int(min(design.data.observations // _ROWS_PER_HIDDEN, most)),
+            hidden_steps=scaled(2000),
             changes=(("terms", (2.0, 0.5)), ("links", (0.3, 3.0))),
-            listable=bool(np.log2(design.encoding.basis.sizes).sum() <= 20),
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,17 +26,22 @@ from jaxhllm.model.report import Bracket, LikelihoodStage
 
 # Elimination takes the place of annealing up to this many cells, which take it about as long.
 _NARROW = Budget(2**24)
-# A model with more terms than this times its columns is not worth planning an elimination for.
-_MOST_TERMS_OF_NARROW = 64
-# A link is dropped if it moves its hidden column's log-odds by less, at any level.
+# A model with more pairs than this times its columns is seldom that narrow.
+_MOST_PAIRS_OF_NARROW = 16
+# A link is dropped if it moves its hidden column's log-odds by less.
 _LEAST_LINK = 0.02
 _WITH_HIDDEN = Penalties(terms=2.0)
+# Where rules are so sharp that chains cannot move, a start at half the weights does better. Each start has its pace.
+_STARTS = {1.0: 1.0, 0.5: 2.0}
+# The pace of training that goes on from a candidate, and how often one penalty is changed at most.
+_LATER_PACE, _MOST_CHANGES = 0.7, 2
+# The report's figures that no longer hold once the weights have changed.
+_OUTDATED = ("log_likelihood", "parameters", "aic", "bic", "deviance", "pearson", "df", "p_value")
 
 
 class Fold(NamedTuple):
-    """A model of some of the rows, with the counts of those and of the others."""
+    """The counts of the rows that are trained on, at this lam, and of those that are scored."""
 
-    model: Model
     lam: float
     train: Counts
     test: Counts
@@ -62,60 +67,75 @@ class Losses(NamedTuple):
 class _Candidate:
     penalties: Penalties
     state: State
-    weights: Weights
     losses: Losses
-
-    @property
-    def score(self) -> float:
-        return self.losses.mean
 
 
 def with_likelihood(
-    design: Design, model: Model, fold: Fold | None, on_block: Callable[[], None], *, thorough: bool
+    design: Design,
+    model: Model,
+    trial: tuple[Fold, Model] | None,
+    on_block: Callable[[], None],
+    *,
+    thorough: bool,
 ) -> Model:
-    """The model with weights from the likelihood, unless the `fold` says that its own are as good.
+    """The model with weights from the likelihood, unless a fold says that its own are as good.
 
-    A `thorough` stage also tries hidden columns and other penalties, and takes far longer.
+    The `trial` has that fold and its model. A `thorough` stage needs one, and also tries hidden columns and other
+    penalties.
     """
-    packing, (whole, *part) = Packing.of(design, model.factors, *([fold.model.factors] if fold else []))
+    packing, (whole, *parts) = Packing.of(design, model.factors, *([trial[1].factors] if trial else []))
     counts, schedule = np.asarray(design.data.rows.counts), Schedule.of(packing, thorough=thorough)
     stage, best = LikelihoodStage(kept=True), None
     with working_in("float32"):
-        if fold is not None:
-            trial = _Trial(Trainer(packing, fold.train, on_block), schedule, fold)
-            before = trial.losses(trial.trainer.start(part[0], schedule.hidden, linked=False).weights)
-            best = trial.best(part[0])
-            kept = best.score < before.mean - schedule.least_gain - before.error(best.losses)
-            stage = LikelihoodStage(kept=kept, before=before.mean, after=best.score)
+        if trial is not None:
+            search = _Trial(Trainer(packing, trial[0].train, on_block), schedule, trial[0])
+            before, best = search.losses(search.start(parts[0], 1.0).weights), search.best(parts[0])
+            gain = before.mean - best.losses.mean
+            kept = gain > schedule.least_gain + before.error(best.losses)
+            stage = LikelihoodStage(kept=kept, before=before.mean, after=best.losses.mean)
         trainer = Trainer(packing, counts, on_block)
         if not stage.kept:
             weights = trainer.start(whole, schedule.hidden, linked=False).weights
-            constant = _bracket(trainer, weights, schedule, schedule.last_annealing)
-            return _reported(model, stage, _shifted(constant, trainer, weights, model))
-        if thorough and best is not None:
-            weights, penalties = _pruned(packing, best.weights), best.penalties
-            state = best.state._replace(weights=weights, average=weights)
-            # Terms that only all rows together found join in.
-            moving = weights._replace(
-                pairs=abs(part[0].pairs) + abs(whole.pairs), higher=abs(part[0].higher) + abs(whole.higher)
-            )
-            setting = trainer.setting(moving, counts, model.lam, penalties)
-            state = trainer.train(state, setting, counts, schedule.last_steps, schedule.later_pace)
+        elif thorough and best is not None:
+            weights = _continued(trainer, schedule, best, whole, model.lam)
+            stage = replace(stage, penalties=tuple(best.penalties._asdict().items()))
         else:
-            state, penalties = trainer.start(whole, 0), Penalties()
-            setting = trainer.setting(state.weights, counts, model.lam, penalties)
-            state = trainer.train(state, setting, counts, schedule.steps)
-        weights = jax.device_get(state.average)
-        constant = _bracket(trainer, weights, schedule, schedule.last_annealing)
-    refitted = _as_model(packing, weights, model)
-    figures = dict.fromkeys(
-        ("log_likelihood", "parameters", "aic", "bic", "deviance", "pearson", "df", "p_value")
+            weights = _refitted(trainer, schedule, whole, model.lam)
+        constant = _bracket(trainer, weights, schedule.last_annealing)
+        changes: dict[str, Any] = {}
+        if stage.kept:
+            model = _as_model(packing, jax.device_get(weights), model)
+            changes = dict.fromkeys(_OUTDATED) | {
+                "proved": f"{model.report.proved}, before the likelihood stage"
+            }
+        report = replace(
+            model.report,
+            likelihood=stage,
+            log_partition=_shifted(constant, trainer, weights, model),
+            **changes,
+        )
+    return Model(model.nodes, model.factors, report)
+
+
+def _continued(trainer: Trainer, schedule: Schedule, best: _Candidate, whole: Weights, lam: float) -> Weights:
+    """The best candidate, trained on all rows. Terms that only all rows together found join in."""
+    counts, weights = (
+        np.asarray(trainer.packing.design.data.rows.counts),
+        _pruned(trainer.packing, best.state.average),
     )
-    stage = replace(stage, penalties=tuple(penalties._asdict().items()))
-    proved = f"{model.report.proved}, before the likelihood stage"
-    return _reported(
-        refitted, stage, _shifted(constant, trainer, weights, refitted), proved=proved, **figures
+    moving = weights._replace(
+        pairs=abs(weights.pairs) + abs(whole.pairs), higher=abs(weights.higher) + abs(whole.higher)
     )
+    setting = trainer.setting(moving, counts, lam, best.penalties)
+    state = best.state._replace(weights=weights, average=weights)
+    return trainer.train(state, setting, counts, schedule.last_steps, _LATER_PACE).average
+
+
+def _refitted(trainer: Trainer, schedule: Schedule, weights: Weights, lam: float) -> Weights:
+    """From the start that ends best on the training rows. So it needs no fold, and `model.options` can repeat it."""
+    counts = np.asarray(trainer.packing.design.data.rows.counts)
+    trial = _Trial(trainer, replace(schedule, steps=schedule.last_steps), Fold(lam, counts, counts))
+    return trial.best(weights).state.average
 
 
 @dataclass(frozen=True)
@@ -127,35 +147,41 @@ class _Trial:
     fold: Fold
 
     def losses(self, weights: Weights) -> Losses:
-        constant = _bracket(self.trainer, weights, self.schedule, self.schedule.annealing)
+        constant = _bracket(self.trainer, weights, self.schedule.annealing)
         energies, counts = self.trainer.energies(weights, self.fold.test)
         return Losses(constant.estimate - energies, counts)
 
+    def start(self, weights: Weights, share: float, *, linked: bool = False) -> State:
+        """This share of the way from independent columns to these weights."""
+        between = jax.tree.map(
+            lambda own, other: share * own + (1 - share) * other, weights, self.trainer.packing.independent
+        )
+        return self.trainer.start(between, self.schedule.hidden, linked=linked)
+
     def best(self, weights: Weights) -> _Candidate:
-        schedule, start = self.schedule, self.trainer.start
-        plain = start(weights, schedule.hidden, linked=False)
-        found = [self._trained(plain, plain.weights, Penalties(), schedule.steps)]
+        schedule, found = self.schedule, []
+        for share, pace in _STARTS.items():
+            found.append(
+                self._trained(self.start(weights, share), weights, Penalties(), schedule.steps, pace)
+            )
         if schedule.hidden:
             # Terms that are in place already would leave the hidden columns nothing to explain.
-            state = start(self.trainer.packing.independent, schedule.hidden)
-            moving = weights._replace(links=state.weights.links)
-            found.append(self._trained(state, moving, _WITH_HIDDEN, schedule.hidden_steps))
-        best = min(found, key=lambda candidate: candidate.score)
+            state = self.start(weights, 0.0, linked=True)
+            found.append(self._trained(state, weights, _WITH_HIDDEN, schedule.hidden_steps, 1.0))
+        best = min(found, key=lambda candidate: candidate.losses.mean)
         for name, factors in schedule.changes:
-            if name != "links" or np.any(best.weights.links):
-                best = self._varied(best, name, factors)
+            if name != "links" or np.any(best.state.weights.links):
+                best = self._varied(best, weights, name, factors)
         return best
 
-    def _varied(self, best: _Candidate, name: str, factors: tuple[float, ...]) -> _Candidate:
+    def _varied(self, best: _Candidate, found: Weights, name: str, factors: tuple[float, ...]) -> _Candidate:
         """Multiply one penalty by the first of these factors that helps, for as long as it does."""
         first = best
         for factor in factors:
-            for _ in range(self.schedule.most_changes):
+            for _ in range(_MOST_CHANGES):
                 penalties = best.penalties._replace(**{name: factor * getattr(best.penalties, name)})
-                other = self._trained(
-                    best.state, best.weights, penalties, self.schedule.steps, self.schedule.later_pace
-                )
-                if other.score >= best.score:
+                other = self._trained(best.state, found, penalties, self.schedule.steps, _LATER_PACE)
+                if other.losses.mean >= best.losses.mean:
                     break
                 best = other
             if best is not first:
@@ -163,21 +189,22 @@ class _Trial:
         return best
 
     def _trained(
-        self, state: State, moving: Weights, penalties: Penalties, steps: int, pace: float = 1.0
+        self, state: State, found: Weights, penalties: Penalties, steps: int, pace: float
     ) -> _Candidate:
+        """The terms that move are those of `found`, and the state's own links."""
         trainer, fold = self.trainer, self.fold
-        setting = trainer.setting(moving, fold.train, fold.lam, penalties)
+        setting = trainer.setting(
+            found._replace(links=np.asarray(state.weights.links)), fold.train, fold.lam, penalties
+        )
         state = trainer.train(state, setting, fold.train, steps, pace)
-        candidate = _Candidate(penalties, state, state.average, self.losses(state.average))
-        return candidate
+        return _Candidate(penalties, state, self.losses(state.average))
 
 
-def _bracket(trainer: Trainer, weights: Weights, schedule: Schedule, steps: int) -> Bracket:
+def _bracket(trainer: Trainer, weights: Weights, steps: int) -> Bracket:
     """Exact where the model is narrow."""
     packing, weights = trainer.packing, jax.device_get(weights)
-    if (
-        len(packing.terms) <= _MOST_TERMS_OF_NARROW * len(packing.design.encoding.columns)
-        or schedule.listable
+    if sum(len(term) == 2 for term in packing.terms) <= _MOST_PAIRS_OF_NARROW * len(
+        packing.design.encoding.columns
     ):
         sizes = packing.design.encoding.variables.sizes + (2,) * len(weights.biases)
         graph = FactorGraph.of(packing.factors(weights), sizes)
@@ -213,9 +240,3 @@ def _shifted(constant: Bracket, trainer: Trainer, weights: Weights, model: Model
     graph = FactorGraph.of(model.factors, model.nodes.sizes)
     shift = float(exact.log_weights(graph, codes)[0][0]) - energy
     return Bracket(**{name: float(value + shift) for name, value in vars(constant).items()})
-
-
-def _reported(model: Model, stage: LikelihoodStage, constant: Bracket, **changes: object) -> Model:
-    return Model(
-        model.nodes, model.factors, replace(model.report, likelihood=stage, log_partition=constant, **changes)
-    )

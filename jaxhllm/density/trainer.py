@@ -23,11 +23,11 @@ from jaxhllm.model.report import Bracket
 CHAINS, BATCH, BLOCK = 128, 256, 50
 # The rows from which classes and principal axes are found, and that are scored in one call.
 _POOL, _SCORED_AT_ONCE = 4096, 1024
-_ROWS_PER_CLASS, _FEWEST_CLASSES, _MOST_CLASSES = 100, 4, 48
+_ROWS_PER_CLASS, _FEWEST_CLASSES, _MOST_CLASSES = 20, 8, 48
 _AXES = 16
 # Held-out rows with gaps are annealed, so only this many are scored, in this many steps.
 _MOST_INCOMPLETE, _STEPS_FOR_GAPS = 1024, 40
-_WARM_UP = 30
+_WARM_UP, _SUSPECTS = 30, 4
 # How far a step moves each kind of weight at most. Higher terms overlap, so many of them move a row's energy at once.
 _RATES = {"mains": 0.01, "pairs": 0.003, "higher": 0.0005, "tally": 0.003, "links": 0.02, "biases": 0.03}
 _FIRST_LINKS = 0.05
@@ -42,8 +42,6 @@ class Penalties(NamedTuple):
     """As a multiple of the penalty under which the terms were found."""
     links: float = 0.1
     """In standard errors of a link's gradient."""
-    ridge: float = 0.0
-    """The precision of a Gaussian prior on every weight of a term."""
 
 
 class Trainer:
@@ -111,7 +109,6 @@ class Trainer:
                 penalties.terms * lam * pairs,
                 penalties.terms * lam * higher,
                 penalties.links * observations**-0.5,
-                penalties.ridge / observations,
                 packing.tally_prior,
                 packing.by_group(unseen - unseen.sum(axis=1, keepdims=True) * design.data.frequencies),
             )
@@ -130,20 +127,18 @@ class Trainer:
             self._on_block()
         return state
 
-    def bracket(self, weights: Weights, steps: int, runs: int = 1) -> Bracket:
+    def bracket(self, weights: Weights, steps: int) -> Bracket:
         """Of log Z. Half of the chains go forwards, and the others in reverse from rows."""
         energies = self._by_row(
             lambda codes: _excess(self.structure, weights, self.classes, codes), self._pool
         )
         # Where the model has put too much into a rare mode, these rows are the likeliest to be in it.
         suspects = np.argsort(-energies)[: _POOL // 100]
-        logs, half = [], CHAINS // 2
-        for _ in range(runs):
-            starts = np.append(self.rng.choice(suspects, 4), self.rng.integers(_POOL, size=half - 4))
-            codes = pad(self._pool[starts], CHAINS, MISSING).T.astype(np.int32)
-            logs.append(self._anneal(weights, codes, steps).reshape(2, half))
-            self._on_block()
-        backward, forward = np.hstack(logs)
+        starts = np.append(
+            self.rng.choice(suspects, _SUSPECTS), self.rng.integers(_POOL, size=CHAINS // 2 - _SUSPECTS)
+        )
+        codes = pad(self._pool[starts], CHAINS, MISSING).T.astype(np.int32)
+        backward, forward = self._anneal(weights, codes, steps).reshape(2, -1)
         return bracket(forward, backward)
 
     def energies(self, weights: Weights, counts: Counts) -> tuple[Float[np.ndarray, " scored"], Counts]:

@@ -45,7 +45,6 @@ class Setting(NamedTuple):
     higher: Float[AnyArray, " higher"]
     """The same for the term that each higher weight is in."""
     links: Float[AnyArray, ""]
-    ridge: Float[AnyArray, ""]
     tally: Float[AnyArray, "params params"]
     """The Hessian of the tally's prior."""
     unseen: PerLevel
@@ -182,7 +181,7 @@ def _penalty_gradient(geometry: Geometry, setting: Setting, weights: Weights) ->
         return squares if geometry.owners is None else dot(dot(squares, geometry.owners), geometry.owners.T)
 
     def shrinkage(values: Array, squares: Array, strength: AnyArray) -> Array:
-        return values * (strength * jax.lax.rsqrt(squares + _ROUNDING**2) + setting.ridge)
+        return values * strength * jax.lax.rsqrt(squares + _ROUNDING**2)
 
     pairs, higher, links = map(jnp.asarray, (weights.pairs, weights.higher, weights.links))
     in_terms = take(sum_by(geometry.terms, higher**2, len(higher)), geometry.terms) if len(higher) else higher

@@ -77,3 +77,20 @@ def test_options_that_it_cannot_honour_are_refused(options):
 def test_one_column_needs_no_stage():
     model = hllm.fit(pd.DataFrame({"a": list("xxxy") * 5, "b": "same"}), goal="density")
     assert model.marginal("a").tolist() == pytest.approx([0.75, 0.25])
+
+
+def test_a_default_fit_of_nearly_equal_measurements_gains_by_the_stage():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        rng.normal(size=(2500, 1)) + rng.normal(size=(2500, 6)) * [0.05, 0.05, 0.1, 0.1, 0.03, 1]
+    )
+    train, test = table[:2000], table[2000:]
+    model = hllm.fit(train)
+    plain, again = (hllm.fit(train, **model.options | change) for change in ({"refit": False}, {}))
+    assert model.report.likelihood.kept
+    assert model.terms == plain.terms
+    assert plain.report.likelihood is None
+    score = model.log_prob(test).mean()
+    assert model.report.log_partition.estimate == pytest.approx(model.log_partition(method="exact"), abs=1e-3)
+    assert score > plain.log_prob(test, method="exact").mean() + 0.2
+    assert again.log_prob(test).mean() == pytest.approx(score, abs=0.2)

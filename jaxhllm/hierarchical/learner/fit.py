@@ -86,7 +86,7 @@ def fit(
         validation: A table on which to choose lam, in place of folds.
         refit: How to fit the terms that were found again: with no penalty, as `fit_terms` does (True), by penalised
             likelihood with Gibbs chains ("likelihood"), or not at all (False). By default a pseudo-likelihood fit
-            of closely linked columns gets "likelihood" if held-out rows gain by it.
+            of many or closely linked columns gets "likelihood" if held-out rows gain by it.
         progress: Whether to show a progress bar. By default a long fit shows one on a terminal or in a notebook.
         **options: The loss, the penalty and the other keywords of docs/reference/fitting.md.
 
@@ -244,14 +244,11 @@ def _with_likelihood(
     """The `trial` has the folds and their fits at the chosen lam. The first fold decides whether the stage is kept."""
     from jaxhllm.density.stage import Fold, with_likelihood
 
-    fold = None
-    if trial:
-        (first, *_), folds = trial[0].iterates, trial[1]
-        design, fold = (
-            first.design,
-            Fold(to_model(first, with_goodness=False), first.lam, folds.trains[0], folds.tests[0]),
-        )
-    return with_likelihood(design, model, fold, on_block, thorough=thorough)
+    if trial is None:
+        return with_likelihood(design, model, None, on_block, thorough=False)
+    (first, *_), folds = trial[0].iterates, trial[1]
+    fold = Fold(first.lam, folds.trains[0], folds.tests[0]), to_model(first, with_goodness=False)
+    return with_likelihood(first.design, model, fold, on_block, thorough=thorough)
 
 
 def _start_of_last_fit(chosen: FitState, dataset: Dataset, *, scored_rows: bool) -> FitState:
