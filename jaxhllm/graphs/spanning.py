@@ -37,21 +37,27 @@ def spanning_forests(
     allowed: Bool[np.ndarray, "nodes nodes"] | None = None,
 ) -> list[Int[np.ndarray, "edges 2"]]:
     """`minimum_spanning_forest` within each subset of the nodes. Prim's method runs on all of them at once."""
-    keys, forests = _keys(lengths, allowed), []
-    for part in chunks(len(subsets), 32 * len(keys)):
-        # A node that is joined already, or is outside the subset, has a floor that keeps it from being picked.
-        floors, each = np.where(subsets[part], -_DONE, _DONE), np.arange(len(subsets[part]))
-        nearest = np.maximum(floors, _NO_EDGE)
-        picked = np.empty((subsets[part].sum(axis=1).max(), len(each)), np.int64)
-        for step in picked:
-            nodes = nearest.argmin(axis=1)
-            step[:], floors[each, nodes] = nearest[each, nodes], _DONE
-            np.maximum(np.minimum(nearest, keys[nodes], out=nearest), floors, out=nearest)
-        forests += [
-            np.column_stack(np.divmod(np.sort(own[own < _NO_EDGE] % keys.size), len(keys)))
-            for own in picked.T
-        ]
-    return forests
+    keys = _keys(lengths, allowed)
+    return [
+        np.column_stack(np.divmod(np.sort(own[own < _NO_EDGE] % keys.size), len(keys)))
+        for part in chunks(len(subsets), 32 * len(keys))
+        for own in _prim(keys, subsets[part])
+    ]
+
+
+def _prim(
+    keys: Int[np.ndarray, "nodes nodes"], subsets: Bool[np.ndarray, "subsets nodes"]
+) -> Int[np.ndarray, "subsets steps"]:
+    """The key by which each step joins a node. It is at least `_NO_EDGE` where the step adds no edge."""
+    # A node that is joined already, or is outside the subset, has a floor that keeps it from being picked.
+    floors, each = np.where(subsets, -_DONE, _DONE), np.arange(len(subsets))
+    nearest = np.maximum(floors, _NO_EDGE)
+    picked = np.empty((subsets.sum(axis=1).max(), len(each)), np.int64)
+    for step in picked:
+        nodes = nearest.argmin(axis=1)
+        step[:], floors[each, nodes] = nearest[each, nodes], _DONE
+        np.maximum(np.minimum(nearest, keys[nodes], out=nearest), floors, out=nearest)
+    return picked.T
 
 
 def _keys(
