@@ -59,13 +59,6 @@ def yeast(folder: Path) -> pd.DataFrame:
     return compare(read(folder, "yeast.labels"), 1208, 5, MODELS, loss="exact")
 
 
-def usps(folder: Path) -> pd.DataFrame:
-    """The ridge would need all 2.8 million triples, so it has no three-way model."""
-    models = {name: own for name, own in MODELS.items() if name != "three-way ridge"}
-    table = read(folder, "usps.train").drop(columns="digit") // 64
-    return compare(table, 2000, 3, models, loss="pseudo", parameterization="weighted_ising")
-
-
 def recovery(folder: Path) -> pd.DataFrame:
     """The false terms, by order, of the first model on the path that holds the true ones."""
     states, found = np.array(list(product((0, 1), repeat=10))), []
@@ -112,7 +105,7 @@ def draw(results: dict[str, pd.DataFrame]) -> None:
 
 
 if __name__ == "__main__":
-    experiments = {each.__name__: each for each in (sachs, sachs_ising, yeast, usps, recovery)}
+    experiments = {each.__name__: each for each in (sachs, sachs_ising, yeast, recovery)}
     results = {}
     for name in sys.argv[2:] or experiments:
         print(name, flush=True)
