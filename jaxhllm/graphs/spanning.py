@@ -14,7 +14,8 @@ _DIGITS = 11
 # Mutual information below this is rounding error.
 _NO_INFORMATION = 1e-12
 # Above the keys of all edges.
-_NO_EDGE, _DONE = 2**62, 2**62 + 1
+_DONE: int = np.iinfo(np.int64).max
+_NO_EDGE: int = _DONE - 1
 
 
 def minimum_spanning_forest(
@@ -38,11 +39,13 @@ def spanning_forests(
 ) -> list[Int[np.ndarray, "edges 2"]]:
     """`minimum_spanning_forest` within each subset of the nodes. Prim's method runs on all of them at once."""
     keys = _keys(lengths, allowed)
-    return [
-        np.column_stack(np.divmod(np.sort(own[own < _NO_EDGE] % keys.size), len(keys)))
-        for part in chunks(len(subsets), 32 * len(keys))
-        for own in _prim(keys, subsets[part])
-    ]
+    parts = (_prim(keys, subsets[part]) for part in chunks(len(subsets), 32 * len(keys)))
+    return [_edges(picked, len(keys)) for part in parts for picked in part]
+
+
+def _edges(picked: Int[np.ndarray, " steps"], nodes: int) -> Int[np.ndarray, "edges 2"]:
+    places: np.ndarray = np.sort(picked[picked < _NO_EDGE] % nodes**2)
+    return np.column_stack([places // nodes, places % nodes])
 
 
 def _prim(
@@ -52,12 +55,14 @@ def _prim(
     # A node that is joined already, or is outside the subset, has a floor that keeps it from being picked.
     floors, each = np.where(subsets, -_DONE, _DONE), np.arange(len(subsets))
     nearest = np.maximum(floors, _NO_EDGE)
-    picked = np.empty((subsets.sum(axis=1).max(), len(each)), np.int64)
-    for step in picked:
+
+    def step() -> np.ndarray:
         nodes = nearest.argmin(axis=1)
-        step[:], floors[each, nodes] = nearest[each, nodes], _DONE
+        picked, floors[each, nodes] = nearest[each, nodes], _DONE
         np.maximum(np.minimum(nearest, keys[nodes], out=nearest), floors, out=nearest)
-    return picked.T
+        return picked
+
+    return np.array([step() for _ in range(subsets.sum(axis=1).max())], np.int64).reshape(-1, len(each)).T
 
 
 def _keys(
@@ -106,10 +111,10 @@ def parents_in(edges: Int[np.ndarray, "edges 2"], nodes: int) -> Int[np.ndarray,
         neighbours[a].append(b)
         neighbours[b].append(a)
     parents: dict[int, int] = {}
-    waiting = [(root, -1) for root in reversed(range(nodes))]
+    waiting: list[tuple[int, int]] = [(root, -1) for root in reversed(range(nodes))]
     while waiting:
         node, parent = waiting.pop()
         if node not in parents:
             parents[node] = parent
-            waiting += [(other, node) for other in neighbours[node]]
+            waiting.extend((other, node) for other in neighbours[node])
     return np.array([parents[node] for node in range(nodes)], int)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -99,11 +100,14 @@ def _e_step(
     rows: DiscreteRows, places: np.ndarray, dtype: type, logs: Points
 ) -> tuple[Float[np.ndarray, " starts"], Points]:
     weights = logs[:, places].reshape(-1, places.shape[1]).astype(dtype)
-    log_likelihoods, sums = np.zeros(len(logs)), np.zeros((len(logs), *places.shape))
-    for counts, indicators in rows.indicators:
+
+    def of_block(counts: np.ndarray, indicators: Any) -> tuple[np.ndarray, np.ndarray]:
         joint = (weights @ indicators).reshape(len(logs), len(places), -1)
-        log_likelihoods += weigh(joint, counts) @ counts
-        sums += (joint.reshape(len(weights), -1) @ indicators.T).reshape(sums.shape)
+        return weigh(joint, counts) @ counts, joint.reshape(len(weights), -1) @ indicators.T
+
+    blocks = list(starmap(of_block, rows.indicators))
+    log_likelihoods = np.sum([own for own, _ in blocks], axis=0)
+    sums: np.ndarray = np.sum([own for _, own in blocks], axis=0, dtype=float).reshape(-1, *places.shape)
     if rows.incomplete:
         # A missing cell is spread over its column's levels as its class would have it.
         lacking = sums[..., :1] - np.add.reduceat(sums[..., 1:], starts(np.array(rows.sizes)), axis=-1)

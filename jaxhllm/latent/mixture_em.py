@@ -64,18 +64,21 @@ def _fit_from(rows: DiscreteRows, start: _TreeMixture, steps: int, options: EMOp
 
 
 def _grown(smaller: _TreeMixture, size: int, options: EMOptions) -> MixtureFit:
-    """A component is split by the column with the most dependence that is on no edge of its tree."""
     rows, posteriors = smaller.rows, smaller.on(smaller.rows).posteriors()
     largest = np.argsort(-posteriors.sum(axis=1), kind="stable")[: size - len(posteriors)]
-    halves = []
-    for tables, component in zip(_pair_tables(rows, posteriors[largest]), largest, strict=True):
-        information = np.triu(tables.mutual_information(), 1)
-        information[*best_edges(tables).T] = 0
-        column = int((information.sum(axis=0) + information.sum(axis=1)).argmax())
-        commonest = rows.columns[column] == tables.margin(column).argmax()
-        halves.append(posteriors[component] * np.where(commonest, _SPLIT, 1 - _SPLIT))
+    halves = posteriors[largest] * [
+        _sides(rows, tables) for tables in _pair_tables(rows, posteriors[largest])
+    ]
     posteriors[largest] -= halves
-    return _fit_from(rows, _TreeMixture.of_posteriors(rows, np.vstack([posteriors, *halves])), 0, options)
+    return _fit_from(rows, _TreeMixture.of_posteriors(rows, np.vstack([posteriors, halves])), 0, options)
+
+
+def _sides(rows: DiscreteRows, tables: PairTables) -> Float[np.ndarray, " rows"]:
+    """A component is split by the column with the most dependence that is on no edge of its tree."""
+    information = np.triu(tables.mutual_information(), 1)
+    information[*best_edges(tables).T] = 0
+    column = int((information.sum(axis=0) + information.sum(axis=1)).argmax())
+    return np.where(rows.columns[column] == tables.margin(column).argmax(), _SPLIT, 1 - _SPLIT)
 
 
 @dataclass(frozen=True, eq=False)
