@@ -53,16 +53,19 @@ def _prim(
 ) -> Int[np.ndarray, "subsets steps"]:
     """The key by which each step joins a node. It is at least `_NO_EDGE` where the step adds no edge."""
     # A node that is joined already, or is outside the subset, has a floor that keeps it from being picked.
-    floors, each = np.where(subsets, -_DONE, _DONE), np.arange(len(subsets))
-    nearest = np.maximum(floors, _NO_EDGE)
+    floors: Any = np.where(subsets, -_DONE, _DONE)
+    nearest: Any = np.maximum(floors, _NO_EDGE)
+    each = np.arange(len(subsets))
 
     def step() -> np.ndarray:
         nodes = nearest.argmin(axis=1)
         picked, floors[each, nodes] = nearest[each, nodes], _DONE
-        np.maximum(np.minimum(nearest, keys[nodes], out=nearest), floors, out=nearest)
+        np.minimum(nearest, keys[nodes], out=nearest)
+        np.maximum(nearest, floors, out=nearest)
         return picked
 
-    return np.array([step() for _ in range(subsets.sum(axis=1).max())], np.int64).reshape(-1, len(each)).T
+    steps = [step() for _ in range(int(subsets.sum(axis=1).max()))]
+    return np.array(steps, np.int64).reshape(-1, len(each)).T
 
 
 def _keys(
