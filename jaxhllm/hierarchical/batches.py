@@ -65,27 +65,24 @@ def solve_batch(
     batched: Devices | None,
 ) -> list[Solution]:
     """Each member's solution, on the host. They go to a CPU's cores, or under one vmap on the `batched` devices."""
-    solutions = _solve_batch(problems, lams, starts, tolerance, max_steps, feature_ridge, batched)
+    one = partial(solve, tolerance=tolerance, max_steps=max_steps, feature_ridge=feature_ridge)
+    if batched is None or len(problems) == 1:
+        members = zip(problems, lams, starts, strict=True)
+        jobs = [partial(_solve_member, one, *member, max_steps) for member in members]
+        solutions = _in_threads(jobs, threads_for(problems[0].design))
+    else:
+        solutions = _under_vmap(one, problems, lams, starts, batched)
     # Float32 would round the lams.
     return [replace(solution, lam=lam) for solution, lam in zip(solutions, lams, strict=True)]
 
 
-def _solve_batch(
+def _under_vmap(
+    one: Callable[..., Solution],
     problems: Sequence[Problem],
     lams: Sequence[float],
     starts: Sequence[np.ndarray],
-    tolerance: float,
-    max_steps: int,
-    feature_ridge: float,
-    batched: Devices | None,
+    batched: Devices,
 ) -> list[Solution]:
-    one = partial(solve, tolerance=tolerance, max_steps=max_steps, feature_ridge=feature_ridge)
-    if batched is None or len(problems) == 1:
-        members = zip(problems, lams, starts, strict=True)
-        jobs = [
-            partial(_solve_member, one, problem, lam, start, max_steps) for problem, lam, start in members
-        ]
-        return _in_threads(jobs, threads_for(problems[0].design))
     # What all members share is passed once, so that the work on it is not repeated.
     rows = [problem.rows for problem in problems]
     shared, separate = jax.tree.map(_shared, *rows), jax.tree.map(_separate, *rows)
@@ -104,9 +101,8 @@ def _solve_member(
     one: Callable[..., Solution], problem: Problem, lam: float, start: np.ndarray, max_steps: int
 ) -> Solution:
     """A solve that turns out slow gets a preconditioner, and a new one each time that its steps have doubled."""
-    if problem.preconditioner is None or not isinstance(
-        check_solver(problem.design.options.solver), TwoMetric
-    ):
+    solver = check_solver(problem.design.options.solver)
+    if problem.preconditioner is None or not isinstance(solver, TwoMetric):
         return one(problem, lam, start=start)
     rows = np.count_nonzero(problem.rows.counts)
     size = affordable_size(rows, problem.layout.size, len(problem.layout.basis.sizes))
@@ -118,10 +114,8 @@ def _solve_member(
         steps, start = steps + int(solution.steps), np.asarray(solution.params)
         if solution.converged or solution.steps < allowed or steps >= max_steps:
             return replace(solution, steps=np.array(steps))
-        problem, patience = (
-            problem.preconditioned_at(start, lam),
-            max(2 * patience, _FEWEST_PRECONDITIONED_STEPS),
-        )
+        problem = problem.preconditioned_at(start, lam)
+        patience = max(2 * patience, _FEWEST_PRECONDITIONED_STEPS)
 
 
 def _in_threads(jobs: Sequence[Callable[[], Solution]], threads: int) -> list[Solution]:
