@@ -28,6 +28,8 @@ _LARGEST_PROBE = 2.5
 _MOST_COLUMNS = 40
 # One value in so many, at each end, is in a tail. Between those, codes lack this many times what chance explains.
 _TAIL_PARTS, _UNEXPLAINED = 10, 4
+# Of those codes, less than this share occur only once.
+_MOST_SINGLE = 0.25
 
 
 def may_be_codes(name: Hashable, numbers: Numbers, observations: Float[np.ndarray, " values"]) -> bool:
@@ -63,7 +65,8 @@ def skips_numbers(numbers: Numbers, observations: Float[np.ndarray, " values"]) 
     absent = steps.sum() // np.gcd.reduce(steps) - len(steps)
     # Chao's estimate of how many values a sample lacks, from those that it has once and twice.
     once, twice = (np.count_nonzero(observations[middle].round() == times) for times in (1, 2))
-    return bool(absent > _UNEXPLAINED * (1 + once**2 / (2 * twice + 2)))
+    # A measurement with heaps skips numbers too, but has many values only once.
+    return bool(once < _MOST_SINGLE * len(middle) and absent > _UNEXPLAINED * (1 + once**2 / (2 * twice + 2)))
 
 
 def find_codes(
