@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxhllm._util.arrays import AnyArray, dot, take
 from jaxhllm.data.variables import MISSING
@@ -73,7 +73,7 @@ def sweep(
     *,
     tempered: Tempered | None = None,
     free: Free = None,
-) -> Codes:
+) -> Int[Array, "columns chains"]:
     """Draw each column in turn, given the hidden ones. Cells that are not `free` stay as they are."""
     features, choices = features_of(structure, codes), uniforms(seed, *codes.shape)
     choices = choices if free is None else jnp.where(free, choices, -1.0)

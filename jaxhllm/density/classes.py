@@ -3,7 +3,7 @@
 It has a class in every mode of the rows, so no chain needs to cross between modes one column at a time.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ class Classes(NamedTuple):
     """For each group, the log-probability of each level."""
 
     @classmethod
-    def of(cls, structure: Structure, codes: Codes, count: int, seed: Seed) -> Self:
+    def of(cls, structure: Structure, codes: Codes, count: int, seed: Seed) -> Classes:
         """By a fixed number of steps of EM. Cells may be missing."""
         return _fit(structure, codes, uniforms(seed, count, codes.shape[1]))
 

@@ -9,7 +9,7 @@ from itertools import groupby, product
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhllm._util.arrays import pad, ragged, starts
+from jaxhllm._util.arrays import AnyArray, pad, ragged, starts
 from jaxhllm.density.energy import Group, PerLevel, Structure, Weights
 from jaxhllm.factors.components import components
 from jaxhllm.factors.encoding import Encoding
@@ -123,13 +123,13 @@ class Packing:
                 [functions[variable] for variable in term],
             )
             if any(matrix.shape[1] < len(matrix) - 1 for matrix in matrices):
-                in_bases.append((scope, block.astype(float)))
+                in_bases.append((scope, np.asarray(block, float)))
             else:
                 tables.append((scope, np.asarray(expand(block.astype(float), matrices))))
         bases = pack_bases(in_bases, dict(zip(columns, functions, strict=True)))
         return *pack_tables(tables), *bases, *self._tally(weights)
 
-    def _blocks(self, weights: Weights) -> Iterator[tuple[Term, np.ndarray]]:
+    def _blocks(self, weights: Weights) -> Iterator[tuple[Term, AnyArray]]:
         first, widths = 0, self.design.encoding.basis.widths
         for term in self.terms:
             if len(term) == 2:
@@ -235,7 +235,7 @@ class Packing:
             bases[member, :size, : basis.widths[column]] = basis.matrices[column][0, :, 1:]
             log_shares[member, :size] = np.log(self.design.data.frequencies[column, :size])
             for entry, (factors, own) in enumerate(
-                self._entries[column].items(), first_tiles[member] * _TILE
+                self._entries[column].items(), int(first_tiles[member]) * _TILE
             ):
                 others[entry], places[entry, list(own)] = factors, list(own.values())
         tallied = np.array([basis.tally[column] if basis.tally else -1 for column in members], np.int32)
@@ -283,5 +283,5 @@ def _in_basis(
         matrices = [inverses[variable][1:] for variable in term]
         if part.matrices is not None:
             matrices = [left @ right for left, right in zip(matrices, part.matrices, strict=True)]
-        blocks[tuple(sorted(term))] = expand(part.weights, matrices).transpose(np.argsort(term))
+        blocks[tuple(sorted(term))] = np.asarray(expand(part.weights, matrices)).transpose(np.argsort(term))
     return mains, blocks

@@ -40,7 +40,7 @@ class Setting(NamedTuple):
 
     rates: Weights
     """Zero for a weight that stays as it is."""
-    pairs: Float[AnyArray, ""]
+    pairs: Float[AnyArray, ""] | float
     """What multiplies the norm of each pair's weights."""
     higher: Float[AnyArray, " higher"]
     """The same for the term that each higher weight is in."""
@@ -95,7 +95,7 @@ def train(
 ) -> State:
     """One step for each batch of rows. `paces` multiply the rates, and `gaps` marks the rows' missing cells."""
 
-    def step(state: State, own: tuple[Array, Array]) -> tuple[State, None]:
+    def step(state: State, own: tuple[AnyArray, AnyArray]) -> tuple[State, None]:
         (places, pace), now = own, derived(seed, state.steps)
         batch, count = take(state.rows, places).T.astype(jnp.int32), state.chains.shape[1]
         # Chains take turns to restart at a row, so that no mode of the rows can grow where no chain sees it.
@@ -120,7 +120,7 @@ def train(
 
 
 def _descend(
-    structure: Structure, geometry: Geometry, setting: Setting, state: State, both: Codes, pace: Array
+    structure: Structure, geometry: Geometry, setting: Setting, state: State, both: Codes, pace: AnyArray
 ) -> State:
     """A step of Adam (Kingma and Ba, 2015), whitened. `both` has the chains and then a batch of rows."""
     weights, count, steps = state.weights, state.chains.shape[1], state.steps + 1
@@ -164,8 +164,10 @@ def _descend(
 
 
 def _whitened(geometry: Geometry, change: Weights, hidden: Float[Array, "hidden rows"]) -> Weights:
-    def along_features(matrix: Array) -> Array:
-        return matrix - dot(dot(matrix, geometry.axes) * geometry.shortening[None], geometry.axes.T)
+    def along_features(matrix: AnyArray) -> Array:
+        return jnp.asarray(matrix) - dot(
+            dot(matrix, geometry.axes) * geometry.shortening[None], geometry.axes.T
+        )
 
     links = change.links
     if len(links):
@@ -180,7 +182,7 @@ def _penalty_gradient(geometry: Geometry, setting: Setting, weights: Weights) ->
     def by_column(squares: Array) -> Array:
         return squares if geometry.owners is None else dot(dot(squares, geometry.owners), geometry.owners.T)
 
-    def shrinkage(values: Array, squares: Array, strength: AnyArray) -> Array:
+    def shrinkage(values: Array, squares: Array, strength: AnyArray | float) -> Array:
         return values * strength * jax.lax.rsqrt(squares + _ROUNDING**2)
 
     pairs, higher, links = map(jnp.asarray, (weights.pairs, weights.higher, weights.links))
