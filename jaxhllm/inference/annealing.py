@@ -100,6 +100,18 @@ class Run:
         """Anneal new chains, which owe nothing to the present ones."""
         self._anneal(self._start, self.sampler.sweeps)
 
+    def resample(self, rows: Bool[np.ndarray, " rows"]) -> None:
+        """Pick these rows' chains anew by their weights, which are then equal."""
+        rng, shares, picked = self.sampler.rng, self.shares, np.arange(len(self._row_of_chain))
+        each = shares.shape[1]
+        for row in np.flatnonzero(rows):
+            # Evenly spaced targets repeat no chain more often than its weight calls for.
+            own = shares[row].cumsum().searchsorted((rng.permutation(each) + rng.random()) / each)
+            picked[row * each :][:each] = row * each + own.clip(max=each - 1)
+            self.log_weights[row] = log_sum(self.log_weights[row]) - np.log(each)
+        self._first_energy = self._first_energy[picked]
+        self._chains = jax.device_put(Chains(*(np.asarray(part)[..., picked] for part in self._chains)))
+
     def move_in_blocks(self, slow: Bool[np.ndarray, " variables"]) -> bool:
         """From now on, also move blocks of these variables. False if that is nothing new."""
         # The chains of several rows are too few for each, and the rows' blocks would differ.

@@ -1,6 +1,6 @@
 """Estimates from annealed chains, with standard errors from the spread between independent chains."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Protocol
@@ -12,6 +12,7 @@ from jaxhllm._util.arrays import starts
 from jaxhllm.inference.annealing import ChainMoments, Run, Sampler, effective_share
 from jaxhllm.inference.elimination import log_sum
 from jaxhllm.inference.exact import Codes
+from jaxhllm.inference.graph import FactorGraph
 
 # Chains count as mixed below the customary R-hat, and if their weights leave at least a tenth of them effective.
 _LARGEST_R_HAT, _SMALLEST_EFFECTIVE_SHARE = 1.1, 0.1
@@ -50,6 +51,9 @@ class Answer:
     """None if the answer is exact."""
 
 
+Batches = Iterator[tuple[Int[np.ndarray, "variables rows chains"], Mixing]]
+
+
 class Estimator(Protocol):
     """The queries of `Engine`, by sampling, for rows that are possible."""
 
@@ -80,6 +84,10 @@ class Estimator(Protocol):
 
 class TableEstimator(Sampler):
     """An `Estimator` for a graph of tables."""
+
+    def __init__(self, graph: FactorGraph, sweeps: int, rng: np.random.Generator) -> None:
+        super().__init__(graph, sweeps, rng)
+        self._begun: dict[bytes, tuple[np.ndarray, Batches]] = {}
 
     def log_weights(self, codes: Codes) -> Answer:
         values, errors, checks = np.zeros(len(codes)), np.zeros(len(codes)), []
@@ -115,25 +123,25 @@ class TableEstimator(Sampler):
 
     def draws(self, codes: Codes, repeats: Int[np.ndarray, " rows"]) -> Answer:
         filled, first, checks = np.repeat(codes, repeats, axis=0), starts(repeats), []
-        for rows, run in self.runs(codes, _FOR_STATES):
-            observed = _observe(run)
-            checks.append(observed.mixing)
-            chains = observed.shares.shape[1]
-            for done in range(0, repeats[rows].max(), chains):
-                shares = observed.shares
-                if done and observed.thinning >= self.sweeps:
-                    run.restart()
-                    shares = run.shares
-                for _ in range(observed.thinning if observed.thinning < self.sweeps else 0):
-                    run.advance()
-                states = run.states
+        for rows, batches in self._sources(codes):
+            done = 0
+            while done < repeats[rows].max():
+                states, mixing = next(batches)
                 for place, row in enumerate(rows):
-                    # Chains that have mixed are alike, and picking by weight would only repeat some of them.
-                    picked = np.arange(min(int(repeats[row]) - done, chains))
-                    if observed.r_hats[place] > _LARGEST_R_HAT:
-                        picked = self.rng.choice(chains, len(picked), p=shares[place])
-                    filled[first[row] + done + np.arange(len(picked))] = states[:, place, picked].T
+                    drawn = states[:, place, : max(repeats[row] - done, 0)].T
+                    filled[first[row] + done + np.arange(len(drawn))] = drawn
+                done += states.shape[2]
+                checks.append(mixing)
         return Answer(filled, None, Mixing.worst(checks))
+
+    def _sources(self, codes: Codes) -> Iterator[tuple[np.ndarray, Batches]]:
+        """The batches of some rows at a time. Those of a single row go on in later calls, which then anneal nothing."""
+        fresh = ((rows, _independent_batches(run)) for rows, run in self.runs(codes, _FOR_STATES))
+        if len(codes) > 1:
+            return fresh
+        if (key := codes.tobytes()) not in self._begun:
+            self._begun[key] = next(fresh)
+        return iter([self._begun[key]])
 
     def modes(self, codes: Codes) -> Answer:
         filled, checks = codes.copy(), []
@@ -193,6 +201,25 @@ def _observe(run: Run, keep: Sequence[int] = ()) -> _Observed:
     shares[(r_hats <= _LARGEST_R_HAT) & (effective_share(shares) < 0.5)] = 1 / shares.shape[1]
     thinning = int(np.clip(np.ceil(ratios.max() * sweeps), 1, sweeps))
     return _Observed(cells, moments.means[-1] + origin, shares, r_hats, thinning)
+
+
+def _independent_batches(run: Run) -> Batches:
+    """States of equal weight, without end. Chains that cannot forget a batch are annealed anew for the next."""
+    observed, sweeps = _observe(run), run.sampler.sweeps
+    # Chains that have mixed are alike, and picking by weight would only repeat some of them.
+    unmixed = observed.r_hats > _LARGEST_R_HAT
+    while True:
+        if unmixed.any():
+            run.resample(unmixed)
+            # Copies of one chain must part, or the draws would repeat each other.
+            for _ in range(max(sweeps // 20, 2)):
+                run.advance()
+        yield run.states, observed.mixing
+        while observed.thinning < sweeps:
+            for _ in range(observed.thinning):
+                run.advance()
+            yield run.states, observed.mixing
+        run.restart()
 
 
 def frequencies(

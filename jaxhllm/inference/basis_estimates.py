@@ -67,6 +67,7 @@ class BasisEstimator:
         self._base = [np.log(share + _LEAST_SHARE).astype(np.float32) for share in shares]
         self._sweeps, self._short = sweeps, max(sweeps // 4, 5)
         self._population = cache(self._anneal_population)
+        self._begun: dict[bytes, Iterator[tuple[States, Mixing]]] = {}
 
     def log_weights(self, codes: Codes) -> Answer:
         return self._weighted(codes, entropy=False)
@@ -101,11 +102,15 @@ class BasisEstimator:
         # A row with many draws has chains of its own, which can then learn their blocks from each other.
         alone = (repeats > _CHAINS // 2) | (codes == MISSING).all(axis=1) | (len(codes) == 1)
         for row in np.flatnonzero(alone):
-            batches = self._independent_batches(codes[[row]], members)
-            for done in range(0, repeats[row], members):
+            batches, done = self._independent_batches(codes[[row]], members), 0
+            if len(codes) == 1:
+                # A later call for the same row goes on with these chains.
+                batches = self._begun.setdefault(codes.tobytes(), batches)
+            while done < repeats[row]:
                 states, mixing = next(batches)
-                picked = self._rng.permutation(members)[: repeats[row] - done]
+                picked = self._rng.permutation(states.shape[1])[: repeats[row] - done]
                 filled[first[row] + done + np.arange(len(picked))] = states.T[picked]
+                done += len(picked)
                 checks.append(mixing)
         others = np.flatnonzero(~alone)
         groups = np.cumsum((repeats * self._cost(codes))[others]) // _BATCH_CELLS

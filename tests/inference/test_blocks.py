@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from jaxhllm._util.arrays import NOWHERE
+from jaxhllm.inference.annealing import Run
 from jaxhllm.inference.basis_terms import BasisTerms
 from jaxhllm.inference.blocks import find_blocks
 from jaxhllm.inference.engine import Engine
 from jaxhllm.inference.graph import FactorGraph, Tally
 from jaxhllm.inference.hidden import engine_for
+from jaxhllm.inference.population import Population
 
 GROUPS = [range(4), range(4, 8)]
 STATES = np.indices([3] * 8).reshape(8, -1).T
@@ -84,3 +86,25 @@ def test_many_draws_are_right_and_independent(in_basis, chains):
     shares = (answer.values[:, [0, 5]] == 0).reshape(-1, chains, 2).mean(axis=1)
     ratio = np.mean(shares.var(axis=0, ddof=1) * chains / (shares.mean(axis=0) * (1 - shares.mean(axis=0))))
     assert 0.25 < ratio < 3
+
+
+@pytest.mark.parametrize(
+    ("in_basis", "owner", "start"), [(False, Run, "restart"), (True, Population, "near")]
+)
+def test_further_draws_go_on_with_the_same_chains(in_basis, owner, start, monkeypatch):
+    engine = Engine(graph := copies(in_basis), "approximate")
+    first = engine.draws(BLANK, 4000).values
+    monkeypatch.delattr(owner, start)
+    second = engine.draws(BLANK, 4000).values
+    assert distance(graph, second) < 0.04
+    assert np.mean((first == second).all(axis=1)) < np.sum(probabilities(graph) ** 2) + 0.03
+
+
+def test_resampled_chains_follow_their_weights_and_keep_their_energies():
+    graph = copies()
+    ((_, run),) = Engine(graph, "approximate")._estimator.runs(BLANK, 8)
+    run.log_weights = np.where(run.states[0] == 1, 0.0, -50.0)
+    run.resample(np.array([True]))
+    assert (run.states[0] == 1).all()
+    np.testing.assert_allclose(run.shares, 1 / run.shares.size)
+    np.testing.assert_allclose(run.energy[0], graph.energy(run.states[:, 0].T), atol=1e-3)
