@@ -13,6 +13,7 @@ from jaxhllm.data.counted_rows import read_rows
 from jaxhllm.data.counts import CountsLike, are_whole
 from jaxhllm.data.declarations import NO_DECLARATIONS
 from jaxhllm.data.frames import TableLike, as_frame
+from jaxhllm.data.scales import Scale
 from jaxhllm.data.table import Dataset, read_table
 from jaxhllm.data.variables import Variables, listed
 from jaxhllm.findings.likeness import Cells, chance_above, detector_auc, nearest_distances, total_variation
@@ -156,7 +157,25 @@ def _stacked(frames: dict[str, pd.DataFrame]) -> pd.DataFrame:
                 f"{argument} has {len(frame)} row(s). A comparison needs at least {_FEWEST_ROWS}."
             )
         parts.append(frame.iloc[:, np.array(places, int)].set_axis(frames["synthetic"].columns, axis=1))
-    return pd.concat(parts, ignore_index=True)
+    together = pd.concat(parts, ignore_index=True)
+    for name in names:
+        # A file has as text what a frame has as dates, and the two must not count as different labels.
+        if together[name].dtype == object and (
+            dates := [part[name] for part in parts if part[name].dtype.kind in "mM"]
+        ):
+            together[name] = _as_dates(together[name], dates[0])
+    return together
+
+
+def _as_dates(column: pd.Series, like: pd.Series) -> pd.Series:
+    scale, known = Scale.of(pd.Index(like.dropna())), column.dropna()
+    if scale is None:
+        return column
+    # Each kind of label is read by itself, so that text is parsed in its own format.
+    kinds = known.groupby(known.map(lambda label: isinstance(label, str)))
+    return pd.concat(
+        [pd.Series(scale.values(scale.numbers(list(own))), own.index) for _, own in kinds]
+    ).reindex(column.index)
 
 
 def _cells(dataset: Dataset, frame: pd.DataFrame) -> Cells:

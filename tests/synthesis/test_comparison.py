@@ -55,3 +55,13 @@ def test_bad_input_is_named():
         hllm.compare_synthetic(real(0), real(1), real(2).drop(columns="size"))
     with pytest.raises(ValueError, match="synthetic has 3 row"):
         hllm.compare_synthetic(real(0), real(1)[:3])
+
+
+@pytest.mark.parametrize("zone", [None, "Europe/Paris"])
+def test_a_file_of_dates_gives_the_figures_of_its_frame(zone, tmp_path):
+    table, synthetic = (
+        rows.assign(size=pd.Timestamp("2020-03", tz=zone) + pd.to_timedelta((30 * rows["size"]).round(), "D"))
+        for rows in (real(0, 100), real(1, 100).mask(np.eye(100, 5, dtype=bool) & (np.arange(5) == 0)))
+    )
+    synthetic.to_csv(file := tmp_path / "synthetic.csv", index=False)
+    assert str(hllm.compare_synthetic(table, file)) == str(hllm.compare_synthetic(table, synthetic))
