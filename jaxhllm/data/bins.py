@@ -130,6 +130,8 @@ class Bins:
             end - start
         )
         shares = np.where(cut[owners], self.common_shares / totals[owners].clip(1e-300), self.common_shares)
+        # So far a cut bin's mean is that of the other values alone.
+        means[cut] += np.bincount(owners, shares * inside * (self.common - means[owners]), len(self))[cut]
         return Bins(self.scale, least, greatest, means, steps, self.common[inside], shares[inside])
 
     def nearest(self, numbers: Float[np.ndarray, " values"]) -> pd.Index:

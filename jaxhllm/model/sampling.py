@@ -16,7 +16,7 @@ from jaxhllm.model.evidence import Evidence
 from jaxhllm.model.queries import check_draws
 from jaxhllm.model.report import Report
 from jaxhllm.synthesis import raking
-from jaxhllm.synthesis.functions import draw_values
+from jaxhllm.synthesis.functions import draw_values, rules_under
 from jaxhllm.synthesis.gaps import with_gaps
 from jaxhllm.synthesis.rules import Rule, as_costs, repair
 from jaxhllm.synthesis.traits import Traits
@@ -37,9 +37,11 @@ def sample(
     traits = traits if rules else Traits(gap_rates=traits.gap_rates)
     free = given.codes[0] == MISSING
     free[list(given.values)] = False
+    stated = {one: (given.codes[0, one], given.values.get(one)) for one in np.flatnonzero(~free).tolist()}
+    implied = [rule for function in traits.functions for rule in rules_under(function, variables, stated)]
+    traits = replace(traits, rules=(*traits.rules, *implied))
     answer, with_missing = _raked_draws(given, int(count), traits, free)
     codes, frame = answer.values, given.decode(answer.values, draw=True, hidden=hidden)
-    stated = {one: (given.codes[0, one], given.values.get(one)) for one in np.flatnonzero(~free).tolist()}
     for function in traits.functions:
         for variable, rows, values in draw_values(function, variables, codes, stated, rng):
             name = variables.names[variable]

@@ -12,11 +12,12 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxhllm._util.arrays import starts
+from jaxhllm.data.bins import Bins
 from jaxhllm.data.columns import Column
 from jaxhllm.data.distinct import distinct_rows
 from jaxhllm.data.table import Dataset
 from jaxhllm.data.variables import Variables, plain
-from jaxhllm.synthesis.rules import LEAST_EVIDENCE
+from jaxhllm.synthesis.rules import LEAST_EVIDENCE, Rule
 
 # Of an argument with more values than this, about as many are kept, evenly spread.
 _MOST_VALUES = 4096
@@ -75,12 +76,7 @@ def draw_values(
     A row gets values that have all its codes, or else the argument's code. All agree with what is `given`: for
     some variables a code or None, with a value or an interval or None.
     """
-    columns, weights = list(function.columns), np.array(function.weights)
-    values = [pd.Series(own) for own in function.values]
-    known = np.transpose([variables.codes_of(*own)[:-1] for own in zip(columns, values, strict=True)])
-    for place, column in enumerate(columns):
-        if column in given:
-            weights *= _agree(function.values[place], known[:, place], *given[column])
+    columns, (known, weights) = list(function.columns), _codes_and_weights(function, variables, given)
     kept, chosen = np.flatnonzero(weights), np.full(len(codes), -1)
     for width in (len(columns), 1) if len(kept) else ():
         rows = np.flatnonzero(chosen < 0)
@@ -88,20 +84,47 @@ def draw_values(
         keys = distinct_rows(both, [variables.sizes[column] for column in columns[:width]])[1]
         picked = _pick(keys[: len(kept)], weights[kept], keys[len(kept) :], rng)
         chosen[rows] = np.where(picked < 0, -1, kept[picked])
-    for column, own in zip(columns, values, strict=True):
+    for column, own in zip(columns, map(pd.Series, function.values), strict=True):
         changed = (chosen >= 0) & (codes[:, column] != variables.gap_code(column))
         if changed.any() and (column not in given or isinstance(given[column][1], pd.Interval)):
             yield column, changed, own.iloc[chosen[changed]]
 
 
+def rules_under(function: Function, variables: Variables, given: Mapping[int, Any]) -> tuple[Rule, ...]:
+    """The argument avoids the bins and levels in which no value has the given result."""
+    argument, *results = function.columns
+    if not given.keys() & results:
+        return ()
+    known, weights = _codes_and_weights(function, variables, given)
+    avoided = set(range(variables.sizes[argument])) - set(known[weights > 0, 0].tolist())
+    avoided.discard(variables.gap_code(argument))
+    return (Rule((argument,), tuple(sorted(avoided))),) if avoided and weights.any() else ()
+
+
+def _codes_and_weights(
+    function: Function, variables: Variables, given: Mapping[int, Any]
+) -> tuple[Int[np.ndarray, "values columns"], Float[np.ndarray, " values"]]:
+    """Values that disagree with what is given have no weight."""
+    weights, known = np.array(function.weights), []
+    for column, values in zip(function.columns, function.values, strict=True):
+        known.append(variables.codes_of(column, pd.Series(values))[:-1])
+        if column in given:
+            weights *= _agree(values, known[-1], variables.bins.get(variables.names[column]), *given[column])
+    return np.transpose(known), weights
+
+
 def _agree(
-    values: tuple[Any, ...], codes: Int[np.ndarray, " values"], code: int | None, value: Any
+    values: tuple[Any, ...], codes: Int[np.ndarray, " values"], bins: Bins | None, code: int, value: Any
 ) -> Bool[np.ndarray, " values"]:
     if isinstance(value, pd.Interval):
         return np.array([own in value for own in values])
-    same = np.array([own == value for own in values])
-    # A number that never occurred stands for its bin, as it does in every query.
-    return same if same.any() else codes == code
+    alike = codes == code
+    if bins is None or value is None or not alike.any():
+        same = np.array([own == value for own in values])
+        return same if same.any() else alike
+    # A number that never occurred goes with the last before it in its bin, as noon goes with its day.
+    numbers, (number,) = bins.scale.numbers(values), bins.scale.numbers([value])
+    return numbers == numbers[alike & (numbers <= number)].max(initial=numbers[alike].min())
 
 
 def _pick(

@@ -6,6 +6,8 @@ import pytest
 
 import jaxhllm as hllm
 from jaxhllm.cli import main
+from jaxhllm.data.bins import Bins
+from jaxhllm.data.scales import Scale
 from jaxhllm.data.table import read_table
 from jaxhllm.synthesis.functions import find_functions
 from jaxhllm.synthesis.gaps import find_gap_rates
@@ -157,3 +159,19 @@ def test_chance_makes_no_functions_or_patterns_and_few_rules():
     fresh = dataset.variables.encode(frame[1000:])
     assert rules
     assert np.mean(as_costs(rules, dataset.variables.sizes).energy(fresh) < 0) < 0.04
+
+
+def test_rare_values_are_drawn_in_a_bin_that_an_interval_cuts():
+    bins = Bins.of(
+        Scale("int64"), np.arange(10), counts := np.array([30, 2, 2, 2] + [10] * 6), np.array([0]), counts
+    )
+    drawn = bins.within(pd.Interval(0, 3, "both")).values(np.zeros(2000, int), np.random.default_rng(0))
+    assert set(drawn) == {0, 1, 2, 3}
+
+
+def test_a_given_day_or_weekday_agrees_with_the_other():
+    day = pd.Timestamp("2020") + pd.to_timedelta(np.arange(600) % 60, "D")
+    model = hllm.fit(pd.DataFrame({"day": day, "weekday": day.day_name()}), lam=0.02)
+    for given in [{"weekday": "Monday"}, {"day": "2020-01-15"}, {"day": pd.Timestamp("2020-01-15 18:00")}]:
+        rows = model.sample(300, seed=0, given=given)
+        assert (rows["day"].dt.day_name() == rows["weekday"]).all()
