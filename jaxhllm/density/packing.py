@@ -283,5 +283,7 @@ def _in_basis(
         matrices = [inverses[variable][1:] for variable in term]
         if part.matrices is not None:
             matrices = [left @ right for left, right in zip(matrices, part.matrices, strict=True)]
-        blocks[tuple(sorted(term))] = np.asarray(expand(part.weights, matrices)).transpose(np.argsort(term))
+        blocks[tuple(sorted(term))] = np.asarray(expand(part.weights, matrices)).transpose(
+            np.argsort(term).tolist()
+        )
     return mains, blocks
