@@ -54,8 +54,8 @@ def mosaic(
 ) -> Axes:
     """Draw each cell as a tile whose area is its count, shaded by its Pearson residual.
 
-    Blue tiles hold more observations than expected, and orange ones fewer. Gaps are drawn from the model, or
-    without one left out. A survey's residuals are divided by the root of its design effect.
+    Blue tiles hold more observations than expected, and orange ones fewer. A model fills the gaps with draws.
+    Without one, rows with gaps are left out. A survey's residuals are divided by the root of its design effect.
 
     Args:
         table: The rows, in any form that `fit` takes.
@@ -131,8 +131,8 @@ def draw_mosaic(
         for shade, name in zip(SHADES, _SHADE_NAMES, strict=True)
     ]
     title = f"Pearson residual\nfrom {against}"
-    if left_out := np.average(dataset.codes[:, keep].min(axis=1) == MISSING, weights=dataset.counts):
-        title += f"\n({left_out:.1%} of rows\nhave gaps)"
+    if incomplete := np.average(dataset.codes[:, keep].min(axis=1) == MISSING, weights=dataset.counts):
+        title += f"\n({incomplete:.1%} of rows\nhave gaps)"
     beside = canvas.text_sizes(levels[-1])[:, 0].max() + 25 if len(keep) == MAX_COLUMNS else 0
     anchor = (1.01 + beside / (0.6 * canvas.size_of(ax)[0]), 0.5)
     small = {"fontsize": FONT_SIZE - 1, "title_fontsize": FONT_SIZE - 1, "alignment": "left"}
