@@ -14,6 +14,8 @@ MOST_MAPS, MAPS = 25_000, Path("/proc/self/maps")
 
 
 def pytest_configure(config):
+    # Most programs here are large and run on tiny arrays, so optimising them would take longer than running them.
+    jax.config.update("jax_disable_most_optimizations", True)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="programs-")
         config.add_cleanup(folder.cleanup)
@@ -34,6 +36,15 @@ def pytest_configure(config):
 def forget_programs():
     jax.clear_caches()
     program_counts.clear()
+
+
+@pytest.fixture(scope="module")
+def optimized():
+    """Programs as users get them, for tests that run them for long."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    forget_programs()
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ import pytest
 
 from docs.examples import PAGES, ROOT, run
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 
 @pytest.mark.parametrize(
     "page",

@@ -9,6 +9,8 @@ import pytest
 
 from docs.examples import ROOT
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 
 def run_cell(source, names):
     """As a notebook does, it also renders the cell's last value and its figures."""

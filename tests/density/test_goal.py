@@ -6,6 +6,7 @@ import pytest
 
 import jaxhllm as hllm
 
+pytestmark = pytest.mark.usefixtures("optimized")
 COLUMNS = 28
 
 

@@ -17,6 +17,7 @@ from jaxhllm.hierarchical.design import Design
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.model.nodes import with_hidden
 
+pytestmark = pytest.mark.usefixtures("optimized")
 HIDDEN = 2
 
 
