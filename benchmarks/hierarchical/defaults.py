@@ -1,48 +1,32 @@
-"""Time `fit(table)` with no options, and score it on held-out rows beside a tuned pairwise model.
+"""Time `fit(table)` with no options, and score it on held-out rows.
 
     python -m benchmarks hierarchical.defaults DATA_FOLDER [TABLE ...]
 
-The time and memory are those of a fresh process that fits the whole table. For the scores, a fifth of the
-rows is set aside, both models choose lam on the rest, and the complete rows of that fifth are scored.
+A fifth of the rows is set aside, and its complete rows are scored. Each table has a fresh process. Its seconds run
+from the start of that process to the end of the fit, and its memory is the peak until then.
 """
 
 import sys
+import time
 from pathlib import Path
 
-import pandas as pd
-
 import jaxhllm as hllm
-from benchmarks.harness import in_fresh_process, read, serve
+from benchmarks.harness import in_fresh_process, peak_gigabytes, read, serve
 
-TABLES = ["titanic", "votes", "sachs", "bfi", "splice", "adult.train", "mushroom"]
-
-
-def fit_whole(folder: str, name: str) -> str:
-    table = read(Path(folder), name)
-    model = hllm.fit(table, counts="count" if "count" in table else None)
-    return f"lam {model.lam:.2g}, {len(model.terms)} terms, {model.report.loss}, {model.report.search}"
+TABLES = ["votes", "sachs", "bfi", "splice", "adult.train", "mushroom"]
 
 
-def gain_over_pairs(table: pd.DataFrame) -> str:
-    if "count" in table:
-        table = table.loc[table.index.repeat(table["count"])].drop(columns="count")
-    table = table.astype("category").sample(frac=1, random_state=0)
+def fit_and_score(folder: str, name: str, started: str) -> str:
+    table = read(Path(folder), name).astype("category").sample(frac=1, random_state=0)
     train, test = table.iloc[len(table) // 5 :], table.iloc[: len(table) // 5].dropna()
-    ours = hllm.fit(train)
-    pairs = hllm.fit(train, max_order=2, loss=ours.report.loss)
-    score = hllm.Model.log_prob if ours.report.loss == "exact" else hllm.Model.pseudo_log_prob
-    gains = score(ours, test) - score(pairs, test)
-    own = score(ours, test)
-    return f"score {own.mean():.3f} ± {own.sem():.3f}, {gains.mean():+.3f} ± {gains.sem():.3f} over pairs"
+    model = hllm.fit(train)
+    cost = f"{time.time() - float(started):5.1f} s {peak_gigabytes():4.1f} GB"
+    scores = (model.log_prob if model.report.loss == "exact" else model.pseudo_log_prob)(test)
+    return f"{cost} {len(model.terms):5} terms, {model.report.loss}, {scores.mean():.3f} ± {scores.sem():.3f}"
 
 
 if __name__ == "__main__":
-    serve(fit_whole)
+    serve(fit_and_score)
     folder, *names = sys.argv[1:]
     for name in names or TABLES:
-        result, seconds, gigabytes = in_fresh_process(__spec__.name, folder, name)
-        print(
-            f"{name:12} {seconds:5.1f} s {gigabytes:4.1f} GB  {result};",
-            gain_over_pairs(read(Path(folder), name)),
-            flush=True,
-        )
+        print(f"{name:12}", in_fresh_process(__spec__.name, folder, name, str(time.time()))[0], flush=True)
