@@ -6,6 +6,7 @@ from scipy.optimize import minimize
 import jaxhllm as hllm
 from tests.oracles import expand, random_counts, states_of
 
+pytestmark = pytest.mark.usefixtures("optimized")
 TRUTH = random_counts((2, 3, 2, 2), seed=7, rows=20_000, spread=0.8)
 ROWS = expand(TRUTH)
 

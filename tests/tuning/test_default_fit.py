@@ -14,6 +14,8 @@ from jaxhllm.hierarchical.search import Search
 from jaxhllm.hierarchical.working_set import initial_state, optimize
 from tests.oracles import expand, random_counts
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 
 def measurements(seed, rows=300, labels="abc"):
     random = np.random.default_rng(seed)

@@ -7,6 +7,7 @@ from jaxhllm.data.survey import observations_of, read_survey
 from jaxhllm.tuning.splits import Folds
 from tests.oracles import expand, noisy_xor, random_counts
 
+pytestmark = pytest.mark.usefixtures("optimized")
 EVERYTHING = expand(random_counts((2, 3, 2, 3, 2), seed=2, rows=20_600, spread=0.4)).sample(
     frac=1, random_state=0
 )
