@@ -10,9 +10,9 @@ from jaxhllm.model.report import Selection
 
 # A tally counts a label that at least so many columns have, and at least half of all.
 _FEWEST_TALLIED = 8
-# A default fit tries the stage from this many nats of information, or from this share of the columns' entropy.
-_MUCH_INFORMATION, _CLOSE_SHARE = 10.0, 0.5
-# With this many columns, small errors add up, and less information is enough.
+# A default fit tries the stage where the columns' information on each other is this share of their entropy.
+_CLOSE_SHARE = 0.5
+# With this many columns, small errors add up, and this many nats of information are enough.
 _WIDE, _WIDE_INFORMATION = 50, 2.0
 
 
@@ -57,5 +57,5 @@ def is_worth_trying(design: Design, selection: Selection) -> bool:
     if design.options.loss != "auto" or design.loss.name != "pseudo" or obstacle(design):
         return False
     information = selection.scores[0] - min(selection.scores)
-    enough = _WIDE_INFORMATION if len(design.encoding.columns) >= _WIDE else _MUCH_INFORMATION
-    return information >= min(enough, _CLOSE_SHARE * selection.scores[0])
+    is_wide = len(design.encoding.columns) >= _WIDE and information >= _WIDE_INFORMATION
+    return is_wide or information >= _CLOSE_SHARE * selection.scores[0]

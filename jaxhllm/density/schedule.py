@@ -24,7 +24,7 @@ class Schedule:
     last_steps: int
     """Of training on all rows."""
     last_annealing: int
-    least_gain: float = 0.0
+    least_gain: float = 0.005
     """By how many nats a row the stage must gain to be kept, beyond one standard error."""
     hidden: int = 0
     hidden_steps: int = 0
