@@ -69,7 +69,7 @@ def preconditioner_at(
     basis, random = layout.basis, np.random.default_rng(0)
     sizes, ridges = np.array(basis.sizes), _penalty_curvatures(params, lam, objective, layout)
     owners = np.append(basis.owners, -1)[layout.monomials.features]
-    affordable = min(affordable_size(np.count_nonzero(rows.counts), layout.size, len(sizes)), size)
+    affordable = min(affordable_size(int(np.count_nonzero(rows.counts)), layout.size, len(sizes)), size)
     weights, variables = _least_curved(ridges, owners, sizes, affordable)
     if not len(weights):
         return no_preconditioner(size)
@@ -88,7 +88,7 @@ def preconditioner_at(
     for variable, first in zip(variables, starts(sizes[variables]), strict=True):
         # A conditional's Hessian is the covariance of its features, which is half their mean squared difference.
         one, other, scale = _two_levels(log_probs[variable][: sizes[variable]], random)
-        levels, own = np.arange(sizes[variable]), basis.owners == variable
+        levels, own = np.arange(int(sizes[variable])), basis.owners == variable
         differences = features.copy()
         differences[:-1][own] = (values[own][:, one] - values[own][:, other]) * scale
         touched = np.flatnonzero((owners[weights] == variable).any(axis=1))

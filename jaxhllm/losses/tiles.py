@@ -6,7 +6,7 @@ features of one variable, and a column for each of a few contexts. A *slab* is a
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -146,9 +146,7 @@ def tile_height(basis: Basis) -> int:
     return int(np.clip(np.ceil(basis.width / len(basis.sizes)), 1, _TALLEST))
 
 
-def products(
-    features: Float[Array, "features+1 rows"], factors: Int[Array, "depth ..."]
-) -> Float[Array, "... rows"]:
+def products(features: Float[AnyArray, "features+1 rows"], factors: Int[AnyArray, "depth ..."]) -> Any:
     """The products of the features that are listed along the first axis."""
     product = take(features, factors[0])
     for factor in factors[1:]:

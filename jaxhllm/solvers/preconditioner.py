@@ -1,6 +1,6 @@
 """A dense estimate of the inverse Hessian in some of the coordinates."""
 
-from functools import cache
+from functools import lru_cache
 from math import isqrt
 from typing import Any, NamedTuple
 
@@ -39,16 +39,18 @@ class Preconditioner(NamedTuple):
     ) -> Preconditioner:
         """Padded to `size`, a multiple of `TILE`. The Hessian is float32, and is overwritten."""
         # SciPy's linear algebra is slow to import, and most fits never get here.
-        from scipy.linalg.lapack import spotrf, spotri
+        from scipy.linalg import get_lapack_funcs
 
+        routines: Any = get_lapack_funcs(("potrf", "potri"), (hessian,))
+        cholesky, inverse = routines
         scales, empty = hessian.diagonal() ** -0.5, no_preconditioner(size)
         hessian *= scales[:, None]
         hessian *= scales
         np.fill_diagonal(hessian, 1 + _JITTER)
-        factor, failed = spotrf(hessian.T, overwrite_a=True)
+        factor, failed = cholesky(hessian.T, overwrite_a=True)
         if failed:
             return empty
-        triangle, tiles = spotri(factor, overwrite_c=True)[0].T, np.zeros(empty.tiles.shape, np.float32)
+        triangle, tiles = inverse(factor, overwrite_c=True)[0].T, np.zeros(empty.tiles.shape, np.float32)
         np.fill_diagonal(triangle, triangle.diagonal() / 2)
         rows, columns = TILE * np.array(np.tril_indices(-(-len(scales) // TILE)))
         for tile, row, column in zip(tiles, rows, columns, strict=False):
@@ -81,7 +83,7 @@ class Preconditioner(NamedTuple):
         return vector.at[self.coordinates].set(values, mode="drop", wrap_negative_indices=False)
 
 
-@cache
+@lru_cache(maxsize=2)
 def no_preconditioner(size: int) -> Preconditioner:
     """One that covers nothing, so that solves with and without one share a program."""
     rows = size // TILE
