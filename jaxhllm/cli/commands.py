@@ -39,6 +39,10 @@ def fit(options: Namespace) -> None:
         pyplot().switch_backend("agg")
     if options.by and not options.report:
         raise ValueError("--by adds a comparison to the report. Name its file with --report.")
+    if options.report and options.goal == "density":
+        raise ValueError(
+            "--report tests terms, and --goal density adds hidden columns. Leave one of them out."
+        )
     name = options.learner or "hierarchical"
     learner = hllm.fit if name == "hierarchical" else getattr(hllm.graphs, name)
     chosen = _given_options(

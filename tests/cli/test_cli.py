@@ -256,6 +256,7 @@ def test_a_report_is_written_and_never_over_the_table():
     hllm.datasets.anes96()[["ideology", "vote", "age"]].to_csv("voters.csv", index=False)
     assert "also reads" in run("fit", "voters.csv", "--report", "voters.csv").err
     assert "--report" in run("fit", "voters.csv", "--by", "age").err
+    assert "hidden columns" in run("fit", "voters.csv", "--goal", "density", "--report", "out.html").err
     assert "refitted" in run("fit", "voters.csv", "--report", "page.html").out
     page = Path("page.html").read_text("utf-8")
     assert all(text in page for text in ("voters.csv", "ideology : vote", "How stable"))
