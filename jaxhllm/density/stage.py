@@ -87,21 +87,24 @@ def with_likelihood(
     counts, schedule = np.asarray(design.data.rows.counts), Schedule.of(packing, thorough=thorough)
     stage, best = LikelihoodStage(kept=True), None
     with working_in("float32"):
+        trainer = Trainer(packing, counts, on_block)
+        weights, constant = trainer.start(whole, schedule.hidden, linked=False).weights, None
         if trial is not None:
             search = _Trial(Trainer(packing, trial[0].train, on_block), schedule, trial[0])
             before, best = search.losses(search.start(parts[0], 1.0).weights), search.best(parts[0])
-            gain = before.mean - best.losses.mean
-            kept = gain > schedule.least_gain + before.error(best.losses)
-            stage = LikelihoodStage(kept=kept, before=before.mean, after=best.losses.mean)
-        trainer = Trainer(packing, counts, on_block)
-        if not stage.kept:
-            weights = trainer.start(whole, schedule.hidden, linked=False).weights
-        elif thorough and best is not None:
+            stage = _compared(before, best.losses, schedule)
+            if not stage.kept:
+                # The fit on all rows can have a mode far from any row, even where that of the fold has none.
+                constant = _bracket(trainer, weights, schedule.last_annealing)
+                again = _compared(search.losses(weights, constant), best.losses, schedule)
+                stage = again if again.kept else stage
+        if stage.kept and thorough and best is not None:
             weights = _continued(trainer, schedule, best, whole, model.lam)
             stage = replace(stage, penalties=tuple(best.penalties._asdict().items()))
-        else:
+        elif stage.kept:
             weights = _refitted(trainer, schedule, whole, model.lam)
-        constant = _bracket(trainer, weights, schedule.last_annealing)
+        if stage.kept or constant is None:
+            constant = _bracket(trainer, weights, schedule.last_annealing)
         changes: dict[str, Any] = {}
         if stage.kept:
             model = _as_model(packing, jax.device_get(weights), model)
@@ -115,6 +118,11 @@ def with_likelihood(
             **changes,
         )
     return Model(model.nodes, model.factors, report)
+
+
+def _compared(before: Losses, after: Losses, schedule: Schedule) -> LikelihoodStage:
+    kept = before.mean - after.mean > schedule.least_gain + before.error(after)
+    return LikelihoodStage(kept=kept, before=before.mean, after=after.mean)
 
 
 def _continued(trainer: Trainer, schedule: Schedule, best: _Candidate, whole: Weights, lam: float) -> Weights:
@@ -146,8 +154,8 @@ class _Trial:
     schedule: Schedule
     fold: Fold
 
-    def losses(self, weights: Weights) -> Losses:
-        constant = _bracket(self.trainer, weights, self.schedule.annealing)
+    def losses(self, weights: Weights, constant: Bracket | None = None) -> Losses:
+        constant = constant or _bracket(self.trainer, weights, self.schedule.annealing)
         energies, counts = self.trainer.energies(weights, self.fold.test)
         return Losses(constant.estimate - energies, counts)
 
