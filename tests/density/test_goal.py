@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxhllm as hllm
+from jaxhllm.density.stage import with_likelihood
 
 pytestmark = pytest.mark.usefixtures("optimized")
 COLUMNS = 28
@@ -95,3 +96,14 @@ def test_a_default_fit_of_nearly_equal_measurements_gains_by_the_stage():
     assert model.report.log_partition.estimate == pytest.approx(model.log_partition(method="exact"), abs=1e-3)
     assert score > plain.log_prob(test, method="exact").mean() + 0.2
     assert again.log_prob(test).mean() == pytest.approx(score, abs=0.2)
+
+
+def test_a_spurious_mode_of_the_fit_on_all_rows_is_trained_away(monkeypatch):
+    def spoiled(design, model, *rest, **options):
+        return with_likelihood(design, model.with_table(0, np.array([0.0, 9.0]), add=True), *rest, **options)
+
+    monkeypatch.setattr("jaxhllm.density.stage.with_likelihood", spoiled)
+    table = np.random.default_rng(0).integers(2, size=(400, 2))
+    model = hllm.fit(table, goal="density")
+    assert model.report.likelihood.before > 4
+    assert model.log_prob(table).mean() == pytest.approx(-np.log(4), abs=0.02)
