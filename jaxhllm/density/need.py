@@ -10,9 +10,7 @@ from jaxhllm.model.report import Selection
 
 # A tally counts a label that at least so many columns have, and at least half of all.
 _FEWEST_TALLIED = 8
-# A default fit tries the stage where the columns' information on each other is this share of their entropy.
-_CLOSE_SHARE = 0.5
-# With this many columns, small errors add up, and this many nats of information are enough.
+# A default fit tries the stage from this many columns, if they have this many nats of information on each other.
 _WIDE, _WIDE_INFORMATION = 50, 2.0
 
 
@@ -50,12 +48,11 @@ def obstacle(design: Design) -> str | None:
 
 
 def is_worth_trying(design: Design, selection: Selection) -> bool:
-    """Whether a default fit tries the stage. A pseudo-likelihood loses little where columns are few and loosely linked.
+    """Whether a default fit tries the stage. The small errors of a pseudo-likelihood add up over many columns.
 
     The first score is that of independent columns, so what it lost is the sum of each column's information on the rest.
     """
     if design.options.loss != "auto" or design.loss.name != "pseudo" or obstacle(design):
         return False
     information = selection.scores[0] - min(selection.scores)
-    is_wide = len(design.encoding.columns) >= _WIDE and information >= _WIDE_INFORMATION
-    return is_wide or information >= _CLOSE_SHARE * selection.scores[0]
+    return len(design.encoding.columns) >= _WIDE and information >= _WIDE_INFORMATION

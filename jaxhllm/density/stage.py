@@ -35,6 +35,8 @@ _WITH_HIDDEN = Penalties(terms=2.0)
 _STARTS = {1.0: 1.0, 0.5: 2.0}
 # The pace of training that goes on from a candidate, and how often one penalty is changed at most.
 _LATER_PACE, _MOST_CHANGES = 0.7, 2
+# A bracket whose upper end is more than this many nats above its estimate shows a mode that few chains reach.
+_WIDE_BRACKET = 1.0
 # The report's figures that no longer hold once the weights have changed.
 _OUTDATED = ("log_likelihood", "parameters", "aic", "bic", "deviance", "pearson", "df", "p_value")
 
@@ -96,7 +98,11 @@ def with_likelihood(
             if not stage.kept:
                 # The fit on all rows can have a mode far from any row, even where that of the fold has none.
                 constant = _bracket(trainer, weights, schedule.last_annealing)
-                again = _compared(search.losses(weights, constant), best.losses, schedule)
+                again = _compared(
+                    search.losses(weights, max(constant.estimate, constant.upper - _WIDE_BRACKET)),
+                    best.losses,
+                    schedule,
+                )
                 stage = again if again.kept else stage
         if stage.kept and thorough and best is not None:
             weights = _continued(trainer, schedule, best, whole, model.lam)
@@ -154,10 +160,11 @@ class _Trial:
     schedule: Schedule
     fold: Fold
 
-    def losses(self, weights: Weights, constant: Bracket | None = None) -> Losses:
-        constant = constant or _bracket(self.trainer, weights, self.schedule.annealing)
+    def losses(self, weights: Weights, constant: float | None = None) -> Losses:
+        if constant is None:
+            constant = _bracket(self.trainer, weights, self.schedule.annealing).estimate
         energies, counts = self.trainer.energies(weights, self.fold.test)
-        return Losses(constant.estimate - energies, counts)
+        return Losses(constant - energies, counts)
 
     def start(self, weights: Weights, share: float, *, linked: bool = False) -> State:
         """This share of the way from independent columns to these weights."""

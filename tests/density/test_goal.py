@@ -81,7 +81,8 @@ def test_one_column_needs_no_stage():
     assert model.marginal("a").tolist() == pytest.approx([0.75, 0.25])
 
 
-def test_a_default_fit_of_nearly_equal_measurements_gains_by_the_stage():
+def test_a_default_fit_of_nearly_equal_measurements_gains_by_the_stage(monkeypatch):
+    monkeypatch.setattr("jaxhllm.density.need._WIDE", 6)
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
         rng.normal(size=(2500, 1)) + rng.normal(size=(2500, 6)) * [0.05, 0.05, 0.1, 0.1, 0.03, 1]

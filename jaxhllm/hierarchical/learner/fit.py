@@ -86,7 +86,7 @@ def fit(
         validation: A table on which to choose lam, in place of folds.
         refit: How to fit the terms that were found again: with no penalty, as `fit_terms` does (True), by penalised
             likelihood with Gibbs chains ("likelihood"), or not at all (False). By default a pseudo-likelihood fit
-            of many or closely linked columns gets "likelihood" if held-out rows gain by it.
+            of 50 columns or more gets "likelihood" if held-out rows gain by it.
         progress: Whether to show a progress bar. By default a long fit shows one on a terminal or in a notebook.
         **options: The loss, the penalty and the other keywords of docs/reference/fitting.md.
 
