@@ -104,7 +104,7 @@ def _solve_member(
     solver = check_solver(problem.design.options.solver)
     if problem.preconditioner is None or not isinstance(solver, TwoMetric):
         return one(problem, lam, start=start)
-    rows = np.count_nonzero(problem.rows.counts)
+    rows = int(np.count_nonzero(problem.rows.counts))
     size = affordable_size(rows, problem.layout.size, len(problem.layout.basis.sizes))
     patience = int(np.clip(_ROWS_OF_PATIENCE * size / rows, *_PATIENCE))
     steps = 0
