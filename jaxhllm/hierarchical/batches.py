@@ -21,8 +21,6 @@ from jaxhllm.hierarchical.problem import Problem, solve
 from jaxhllm.losses.chunks import chunk_rows
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.sharding import AXIS
-from jaxhllm.solvers.catalog import check_solver
-from jaxhllm.solvers.two_metric import TwoMetric
 
 # On a CPU a larger batch only leaves the cache, and every member runs as long as the slowest.
 _LARGEST_CPU_BATCH, _LARGEST_BATCH = 8, 128
@@ -101,8 +99,7 @@ def _solve_member(
     one: Callable[..., Solution], problem: Problem, lam: float, start: np.ndarray, max_steps: int
 ) -> Solution:
     """A solve that turns out slow gets a preconditioner, and a new one each time that its steps have doubled."""
-    solver = check_solver(problem.design.options.solver)
-    if problem.preconditioner is None or not isinstance(solver, TwoMetric):
+    if problem.preconditioner is None:
         return one(problem, lam, start=start)
     rows = int(np.count_nonzero(problem.rows.counts))
     size = affordable_size(rows, problem.layout.size, len(problem.layout.basis.sizes))

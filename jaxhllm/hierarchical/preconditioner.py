@@ -20,7 +20,9 @@ from jaxhllm.losses.imputation import conditional_log_probs
 from jaxhllm.losses.pseudo import Pseudo
 from jaxhllm.losses.rows import Rows
 from jaxhllm.losses.tiles import products
+from jaxhllm.solvers.catalog import check_solver
 from jaxhllm.solvers.preconditioner import TILE, Preconditioner, no_preconditioner
+from jaxhllm.solvers.two_metric import TwoMetric
 
 # The fewest and the most params that it has room for.
 _SIZES = 2**10, 2**12
@@ -43,6 +45,7 @@ def first_preconditioner(design: Design, objective: Objective) -> Preconditioner
         and design.encoding.covariates is None
         and design.data.devices.mesh is None
         and design.penalty.sparse
+        and isinstance(check_solver(design.options.solver), TwoMetric)
     ):
         return None
     return no_preconditioner(

@@ -13,8 +13,7 @@ from jaxtyping import Float, Int
 
 from jaxhllm.data.table import Dataset
 from jaxhllm.factors.terms import Term
-
-Codes = Int[np.ndarray, "rows variables"]
+from jaxhllm.inference.exact import Codes
 
 # The pairs with the strongest links are kept, up to this many, and this many cells in all.
 _MOST_PAIRS, _MOST_CELLS = 300, 2**16
