@@ -1,4 +1,8 @@
-"""Answers as users see them: in their own labels, and marked as exact or approximate."""
+"""Turn the results of inference into what users get: in their own labels, marked as exact or approximate.
+
+Inference gives an `Answer`, which holds plain arrays and, if it sampled, standard errors and diagnostics of
+its Markov chains. Users find those in a dictionary `attrs`, as on a pandas object: see `attrs_of`.
+"""
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,11 +19,13 @@ from jaxhllm.inference.approximate import Answer
 
 
 class MixingWarning(UserWarning):
-    """The chains behind an approximate answer disagree with each other."""
+    """The Markov chains behind an approximate answer disagree, or a few carry nearly all the weight."""
 
 
 class Estimate(float):
-    """A float that knows how it was found. `attrs` has the checks of mixing, if it is approximate.
+    """A float that says whether it is exact or was estimated by sampling.
+
+    If it is approximate, `attrs` also has the sampler's diagnostics: `mixed`, `r_hat` and `effective_share`.
 
     >>> import jaxhllm as hllm
     >>> model = hllm.graphs.chow_liu(hllm.datasets.anes96()[["party", "vote"]])
@@ -48,7 +54,7 @@ class Estimate(float):
 
 
 class ApproximateArray(np.ndarray):
-    """An approximate answer for rows that came as an array. It has `attrs` as a Series would."""
+    """An approximate answer for rows that came as an array. A plain array could not hold `attrs`."""
 
     attrs: dict[str, Any]
 
@@ -70,24 +76,31 @@ def labelled[Labelled: (pd.Series, pd.DataFrame)](result: Labelled, answer: Answ
 
 
 def like_rows(answer: pd.Series, rows: TableLike) -> Any:
-    """A value for each row, as a Series of the rows' own library, or as an array for an array."""
+    """A value for each row, as a Series of the library that `rows` came from, or as an array for an array."""
     return _with_attrs(series_like(answer, rows), answer.attrs)
 
 
 def filled_in(
     rows: TableLike, frame: pd.DataFrame, columns: Mapping[Hashable, Any], attrs: Mapping[Any, Any]
 ) -> Any:
-    """The rows, in the kind that they came in, with these complete columns. `frame` is `as_frame(rows)`."""
+    """A copy of the user's `rows` in which `columns`, with their gaps imputed, replace the originals.
+
+    A data frame gives one of the same library, a path gives a pandas DataFrame, and all else gives an array.
+    `frame` is `as_frame(rows)`, which the caller has already made.
+    """
     filled = with_columns(rows, frame, columns)
     if isinstance(filled, pd.DataFrame):
         filled.attrs = dict(attrs)
     if is_frame(rows) or isinstance(rows, str | os.PathLike):
         return filled
+    # A masked array's integers and booleans were read into pandas' nullable dtypes. They go back to
+    # NumPy's, or the result could be an array of objects.
     array = (
         filled.astype(object).infer_objects().to_numpy()
         if np.ma.is_masked(rows)
         else filled.to_numpy(copy=True)
     )
+    # The array gets the dtype that the user passed, unless that would change a value.
     if isinstance(rows, np.ndarray) and np.can_cast(array.dtype, rows.dtype, "same_kind"):
         cast = array.astype(rows.dtype)
         array = cast if np.array_equal(cast, array) else array
@@ -95,7 +108,11 @@ def filled_in(
 
 
 def with_values(column: pd.Series, places: Bool[np.ndarray, " rows"], values: pd.Series) -> pd.Series:
-    """A copy of the column with these values in these places. It keeps its dtype if that can hold them."""
+    """A copy of the column with `values`, in order, where `places` is true.
+
+    The column keeps its dtype if that can hold them. To that end a categorical column gains any new
+    categories, and floats are rounded to the column's precision.
+    """
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.cat.add_categories(
             pd.Index(values.unique()).difference(column.cat.categories, sort=False)
@@ -107,6 +124,7 @@ def with_values(column: pd.Series, places: Bool[np.ndarray, " rows"], values: pd
         changed = column.copy()
         changed.iloc[np.flatnonzero(places)] = values.array
     except TypeError, ValueError, OverflowError:
+        # pandas refuses values that the dtype cannot hold, such as fractions in a column of integers.
         changed = column.astype(object)
         changed.iloc[np.flatnonzero(places)] = values.astype(object).array
         return changed.infer_objects()
@@ -114,6 +132,7 @@ def with_values(column: pd.Series, places: Bool[np.ndarray, " rows"], values: pd
 
 
 def _with_attrs(result: Any, attrs: Mapping[Any, Any]) -> Any:
+    """Attach `attrs` to an approximate array. Anything else is returned as it is."""
     if isinstance(result, np.ndarray) and attrs.get("approximate"):
         result = result.view(ApproximateArray)
         result.attrs = dict(attrs)
@@ -123,10 +142,11 @@ def _with_attrs(result: Any, attrs: Mapping[Any, Any]) -> Any:
 def labels(variables: Variables, variable: int) -> pd.Index:
     """A variable's levels as an index."""
     name = variables.names[variable]
-    # Only an index of float32 finds its 0.1 when it is asked for 0.1.
     levels = variables.levels[variable]
-    single = str(variables.dtypes.get(name)) == "float32" and not isinstance(levels[0], pd.Interval)
-    dtype: Any = np.float32 if single else None
+    # A float32 level of 0.1 would be 0.10000000149 in an index of float64, where `.loc[0.1]` would miss it.
+    is_float32 = str(variables.dtypes.get(name)) == "float32" and not isinstance(levels[0], pd.Interval)
+    dtype: Any = np.float32 if is_float32 else None
+    # Levels that are tuples must stay single labels, and not become a MultiIndex.
     return pd.Index(levels, dtype, name=name, tupleize_cols=False)
 
 
@@ -140,9 +160,10 @@ def cells(variables: Variables, positions: Sequence[int]) -> pd.Index:
 
 
 def attrs_of(answer: Answer) -> dict[str, Any]:
-    """How an answer was found. It warns if the chains have not mixed.
+    """The `attrs` that say whether an answer is exact, and how reliable. Warns if chains have not mixed.
 
-    The values are plain, because pandas compares `attrs` when it concatenates, and saves them as JSON.
+    The values are Python numbers and lists, not arrays, because pandas compares `attrs` when it concatenates,
+    and saves them as JSON. `Mixing` defines `r_hat` and `effective_share`.
     """
     mixing = answer.mixing
     if mixing is None:

@@ -1,4 +1,4 @@
-"""Intervals for a marginal that allow for the choice of terms."""
+"""Bootstrap confidence intervals for a marginal, which include the uncertainty of selecting the terms."""
 
 from dataclasses import replace
 from typing import Unpack
@@ -40,8 +40,10 @@ def bootstrap_marginal(
 ) -> pd.DataFrame:
     """The joint distribution of some columns with intervals, where the terms are not known beforehand.
 
-    The estimate is that of a fit whose penalty is nearly lifted from the terms that matter, since an interval
-    around a shrunken estimate would miss. Its error is the scatter of such fits over bootstrap resamples.
+    A penalty biases probabilities towards independence, so an interval around them would miss the truth too
+    often. The estimate therefore comes from a relaxed fit, which takes nearly all the penalty off the terms
+    that are significant or that the table has enough rows to estimate. The standard error is the standard
+    deviation of such estimates over bootstrap resamples.
 
     Args:
         table: The rows, in any form that `fit` takes.
@@ -66,25 +68,32 @@ def bootstrap_marginal(
     dataset = settings.read(table, counts, weights=weights, strata=strata, clusters=clusters)
     # A model without terms refuses a wrong name or level before any work is done.
     Model(dataset.variables, ()).marginal(columns, given)
-    found = []
+    replicates = []
     with working_in(settings.dtype), Progress(resamples, shown=progress) as bar:
-        whole = RelaxedFit.of(dataset, options)
-        for state in whole.resamples(resamples, np.random.default_rng(settings.seed)):
-            found.append(_model(state.iterates[0]).marginal(columns, given, seed=len(found) + 1).to_numpy())
+        full_fit = RelaxedFit.of(dataset, options)
+        for state in full_fit.resamples(resamples, np.random.default_rng(settings.seed)):
+            # A state can hold several fits side by side, but here it has one.
+            model = _model_with_own_frequencies(state.iterates[0])
+            # If the marginal is sampled, new seeds put its Monte Carlo error into the standard error.
+            replicates.append(model.marginal(columns, given, seed=len(replicates) + 1).to_numpy())
             bar.advance()
-        marginal = _model(whole.state.iterates[0]).marginal(columns, given)
-    df = 1 / (1 / (resamples - 1) + 1 / whole.observations.degrees_of_freedom)
-    return with_intervals(marginal, np.array(found).std(axis=0, ddof=1), df, confidence)
+        marginal = _model_with_own_frequencies(full_fit.state.iterates[0]).marginal(columns, given)
+    # The variance is uncertain because both the resamples and the sampling units are limited in number. Each
+    # adds 2 / df to its relative variance, so the reciprocals add up to that of the t distribution's df.
+    df = 1 / (1 / (resamples - 1) + 1 / full_fit.observations.degrees_of_freedom)
+    return with_intervals(marginal, np.array(replicates).std(axis=0, ddof=1), df, confidence)
 
 
-def _model(optimum: Iterate) -> Model:
-    """With the frequencies of the rows that it was fitted to, at which the queries of a wide model hold its margins."""
-    model, rows, encoding = (
-        to_model(optimum, with_goodness=False),
-        optimum.problem.rows,
-        optimum.design.encoding,
-    )
+def _model_with_own_frequencies(optimum: Iterate) -> Model:
+    """The fitted model, with the level frequencies of its own resample in place of the whole table's.
+
+    A model too densely linked for exact queries is sampled, and the sampler may hold each column's margin at
+    these frequencies. If all resamples shared the table's, their marginals would vary too little.
+    """
+    model = to_model(optimum, with_goodness=False)
+    rows, encoding = optimum.problem.rows, optimum.design.encoding
     totals = level_counts(np.asarray(rows.codes), np.asarray(rows.counts), max(model.variables.sizes))
+    # `encoding.columns` gives each fitted column's position in the table. Any others keep their frequencies.
     frequencies = {
         model.variables.names[column]: total[: model.variables.sizes[column]] / total.sum()
         for column, total in zip(encoding.columns.tolist(), totals, strict=False)
