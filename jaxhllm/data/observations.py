@@ -52,12 +52,12 @@ class Observations:
     def merged(self, places: Int[np.ndarray, " table_rows"], rows: int) -> Self:
         """The same observations in a new table of `rows` rows, where the old row `i` is row `places[i]`.
 
-        The groups are sorted by cluster or stratum, then by row and weight, so that seeded folds and
+        The groups are sorted by cluster or stratum, then by row, weight and number, so that seeded folds and
         resamples do not follow the order in which the table listed its rows.
         """
         moved = replace(self, rows=rows, row=places[self.row])
         first_key = self.stratum if self.cluster is None else self.cluster
-        return moved.select(np.lexsort((self.weight, moved.row, first_key)))
+        return moved.select(np.lexsort((self.number, self.weight, moved.row, first_key)))
 
     def without_empty_rows(self) -> Self:
         """The same observations, renumbered for the table without its rows whose count is zero."""

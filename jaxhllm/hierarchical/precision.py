@@ -38,7 +38,7 @@ def fit_tolerance(design: Design, lam: float, slack: float = 1.0) -> float:
     if design.options.tolerance is not None:
         return slack * design.options.tolerance
     basis = design.encoding.basis
-    many_states = basis.grid_cells > FEW_STATES
+    many_states = basis.grid_cells > FEW_STATES or _states_of_all_rows(design) >= _MANY_STATES
     has_bins = bool(design.encoding.variables.bins) and basis.is_standardized and lam > 0
     if has_bins and slack == 1:
         # The bins' main effects have long, flat valleys, in which many more steps would gain next to nothing.
@@ -71,8 +71,13 @@ def loss_dtype(design: Design, dtype: np.dtype, tolerance: ScalarLike) -> np.dty
         large = cells >= _MANY_CELLS or (basis.is_standardized and basis.grid_cells > FEW_STATES)
     else:
         # Under a weak penalty, sums over completions would often take their slow path in float32.
-        # With features each row has its states.
-        cells *= 1 if rows.covariates is None else design.data.padded_length / _PRODUCTS_PER_STATE
+        cells = cells if rows.covariates is None else _states_of_all_rows(design)
         large = cells >= _MANY_STATES and (rows.completions is None or basis.is_standardized)
     reachable = isinstance(tolerance, float) and tolerance >= _MIXED_FLOOR
     return np.dtype(np.float32) if large and reachable else dtype
+
+
+def _states_of_all_rows(design: Design) -> float:
+    """With features, each row has its own states. This is what they cost, in states of a model without features."""
+    has_own_states = design.encoding.covariates is not None and design.uses_states
+    return has_own_states * design.encoding.basis.grid_cells * design.data.padded_length / _PRODUCTS_PER_STATE

@@ -58,6 +58,10 @@ class ApproximateArray(np.ndarray):
 
     attrs: dict[str, Any]
 
+    def __array_finalize__(self, source: np.ndarray | None) -> None:
+        """Slices and copies keep the `attrs`, as those of a Series do."""
+        self.attrs = dict(getattr(source, "attrs", {"approximate": True}))
+
 
 def as_number(answer: Answer) -> Estimate:
     """The one value of an answer, with its `attrs`."""

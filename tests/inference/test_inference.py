@@ -214,7 +214,7 @@ def test_a_wide_model_is_estimated_where_it_must_be():
     assert (abs(scores - [energy[-1] - total + np.log(0.75), np.log(share), 0]) <= 4 * errors).all()
     assert model.most_probable().tolist() == [1] * 41
     assert model.marginal(40).attrs == {"approximate": False}
-    assert model.log_prob(rows.to_numpy()).attrs == scores.attrs
+    assert model.log_prob(rows.to_numpy())[:2].copy().attrs == scores.attrs
 
 
 def test_estimates_lie_within_their_standard_errors(compilations):
