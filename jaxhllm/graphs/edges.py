@@ -118,17 +118,21 @@ class GraphData:
         return Cases(codes, sizes, shares, self.observations, self._together(edges))
 
     def learn[Result](
-        self, learner: Callable[[Cases], Result], edges_of: Callable[[Result], set[Term]]
+        self,
+        learner: Callable[[Cases], Result],
+        edges_of: Callable[[Result], set[Term]],
+        first: set[Term] | None = None,
     ) -> tuple[Cases, Result]:
         """Complete rows, and what the learner makes of them.
 
         Missing cells are drawn from a model of the edges that it found last, until those settle (structural EM).
+        The `first` model is by default the Chow-Liu forest.
         """
         design, rows = self.design, self.design.data.rows
         if not self.incomplete:
             return (cases := self.cases(rows)), learner(cases)
         # Drawn cells confirm the model that drew them, so the first edges come from observed cells alone.
-        edges = self.forest
+        edges = self.forest if first is None else first
         with jax.enable_x64(True):
             state = initial_state(design if design.imputes else design.rebuilt(self.dataset, loss="pseudo"))
             assert state.imputer is not None
@@ -229,7 +233,7 @@ class GraphData:
         together = np.full((len(rows.codes),) * 2, self.design.data.observations)
         if self.incomplete:
             observed, in_model = np.asarray(rows.codes) != MISSING, np.full(together.shape, edges is None)
-            for a, b in edges or ():
+            for a, b in (term for term in edges or () if len(term) == 2):
                 in_model[a, b] = in_model[b, a] = True
             together = np.where(in_model, (observed * np.asarray(rows.counts)) @ observed.T, together)
         return together / self._inflation

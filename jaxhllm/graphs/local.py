@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Unpack
 
@@ -93,12 +94,11 @@ def _from_rows(data: GraphData, terms: Terms, method: Method) -> Model:
         scopes = [design.encoding.in_table(clique) for clique in _small_cliques(cases, edges)]
     else:
         scopes = [tuple(sorted(scope)) for scope in find_scopes(variables, terms)]
-        edges = {
-            term
-            for term in closure(design.encoding.find(variables.named(scope)) for scope in scopes)
-            if len(term) == 2
-        }
-        cases, _ = data.learn(lambda _: edges, set)
+        closed = closure(design.encoding.find(variables.named(scope)) for scope in scopes)
+        if data.incomplete and (order := max(map(len, closed), default=0)) > 2:
+            # Missing cells that were drawn from pairs alone would weaken every higher term.
+            data = replace(data, design=design.rebuilt(data.dataset, max_order=order))
+        cases, _ = data.learn(lambda _: closed, set, first=closed)
     return data.matched(cases, scopes, method, "piecewise" if method == "piecewise" else "camel")
 
 

@@ -238,3 +238,14 @@ def test_induction_finds_a_triple_and_keeps_to_its_cells():
     narrow = hllm.graphs.induction(rows, counts=counts, max_cells=16)
     assert max(map(len, narrow.terms)) == 2
     assert dict(narrow.report.details)["cells"] <= 16
+
+
+def test_camel_keeps_a_term_of_three_columns_through_gaps():
+    # No pair of these columns is dependent, so gaps drawn from pairs would be noise.
+    rng = np.random.default_rng(0)
+    rows = rng.integers(2, size=(6000, 3)).astype(float)
+    rows[:, 2] = (rows[:, 0] + rows[:, 1] + (rng.random(len(rows)) < 0.1)) % 2
+    rows[rng.random(rows.shape) < 0.2] = np.nan
+    model = hllm.graphs.camel(pd.DataFrame(rows).astype("Int64"), [(0, 1, 2)])
+    expected = np.where(np.indices((2, 2, 2)).sum(axis=0) % 2, 0.1, 0.9).ravel() / 4
+    np.testing.assert_allclose(model.marginal([0, 1, 2]), expected, atol=0.02)
