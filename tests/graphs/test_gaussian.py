@@ -93,3 +93,13 @@ def test_both_solvers_give_the_same_precision(monkeypatch):
     monkeypatch.setattr("jaxhllm.graphs.gaussian._NEWTON_EDGES_A_COLUMN", 0)
     found = hllm.graphs.gaussian_separators(MARKOV, observations=100, threshold=1e-8)
     np.testing.assert_allclose(found.precision, PRECISION, atol=1e-6)
+
+
+def test_a_covariance_may_have_rounding_error_in_place_of_zeros():
+    # As from an inversion. Two independent causes have one effect, and the columns are in different units.
+    scales = np.outer([1e4, 1, 1e-4], [1e4, 1, 1e-4])
+    covariance = np.array([[1, 1e-17, 0.5], [-3e-17, 1, 0.5], [0.5, 0.5, 1]]) * scales
+    found = hllm.graphs.decompose_covariance(covariance, observations=500, lam=0, bound=inf)
+    np.testing.assert_allclose(found.precision, np.linalg.inv(covariance / scales) / scales, rtol=1e-5)
+    with pytest.raises(ValueError, match="Pass observations="):
+        hllm.graphs.gaussian_separators(covariance)
