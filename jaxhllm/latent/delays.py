@@ -64,6 +64,7 @@ def from_delays(delays: Any, *, observations: float | None = None) -> Topology:
         names, variances, errors = _summarise(frame)
     elif frame.shape[1] == len(frame):
         names, variances = read_distances(frame)
+        variances = np.where(np.isfinite(variances), variances, np.nan)
         probes = np.inf if observations is None else check_number("observations", observations, positive=True)
         errors = np.hypot(np.sqrt(2 / probes) * variances, resolution(variances) / np.sqrt(12))
     else:
@@ -75,7 +76,6 @@ def from_delays(delays: Any, *, observations: float | None = None) -> Topology:
         raise ValueError(
             f"There are {len(names)} participants, and the limit is {MAX_PARTICIPANTS}. Use fewer."
         )
-    variances = np.where(np.isfinite(variances), variances, np.nan)
     return _Merger(variances, errors).merge().topology(names)
 
 

@@ -163,6 +163,13 @@ def test_delays_on_a_ring_of_routers():
     assert planted.same(from_delays(truth.distances()), truth, tolerance=1e-6)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_an_infinite_variance_is_an_unmeasured_pair():
+    variances = QUARTET.astype(float)
+    variances.loc["a", "d"] = variances.loc["d", "a"] = np.inf
+    np.testing.assert_allclose(from_delays(variances).distances(), QUARTET)
+
+
 def test_delays_from_probes():
     rng = np.random.default_rng(0)
     truth = planted.topology(8, planted.hidden_chain(8), rng.uniform(1, 2, 13))
