@@ -90,16 +90,21 @@ def anneal(
     return jax.lax.fori_loop(-1 - steps // _SETTLING, steps, advance, start)[2]
 
 
-def bracket(forward: Float[np.ndarray, " chains"], backward: Float[np.ndarray, " chains"]) -> Bracket:
+def bracket(
+    forward: Float[np.ndarray, " chains"],
+    backward: Float[np.ndarray, " chains"],
+    from_suspects: Float[np.ndarray, " suspects"],
+) -> Bracket:
     """From the logs of the chains' estimates: of Z going forwards, and of one over Z in reverse.
 
     The upper end averages the reverse chains' Z, and not its inverse. That errs further upwards, and it lets a single
-    chain that started in a mode which the others missed raise the bound.
+    chain that started in a mode which the others missed raise the bound. The chains that were started in search of
+    such a mode are no random sample, so they count for that end alone.
     """
-    (low, low_error), (high, high_error) = _log_mean(forward), _log_mean(-backward)
+    (low, low_error), (high, high_error) = _log_mean(forward), _log_mean(-np.append(backward, from_suspects))
     lower, upper = low - 2 * low_error, max(high + 2 * high_error, low + 2 * low_error)
     middle = (low - _log_mean(backward)[0]) / 2
-    return Bracket(lower=float(min(lower, middle)), estimate=float(middle), upper=float(upper))
+    return Bracket(lower=float(min(lower, middle)), estimate=float(middle), upper=float(max(upper, middle)))
 
 
 def _log_mean(logs: Float[np.ndarray, " chains"]) -> tuple[float, float]:

@@ -13,6 +13,8 @@ _PER_FEATURE, _PER_PAIR, _PER_HIGHER = 0.015, 7e-5, 0.004
 # A model whose steps cost more than this gets fewer of them, and a cheaper one more if it has many rows.
 _USUAL_COST, _ROWS_PER_LENGTH = 9.0, 5000
 _SHORTEST, _LONGEST = 0.3, 2.0
+# The search for terms takes longer with more rows, so the default stage may too, by up to this factor.
+_LONGEST_DEFAULT = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,17 +40,19 @@ class Schedule:
         cost = (
             1 + _PER_FEATURE * features + _PER_PAIR * features**2 + _PER_HIGHER * len(packing.term_of_higher)
         )
-        longest = np.clip(design.data.observations / _ROWS_PER_LENGTH, 1, _LONGEST) if thorough else 1
+        by_rows = max(design.data.observations / _ROWS_PER_LENGTH, 1)
+        longest = min(by_rows, _LONGEST) if thorough else 1
 
-        def scaled(steps: int) -> int:
+        def scaled(steps: float) -> int:
             return int(steps * np.clip(_USUAL_COST / cost, _SHORTEST, longest))
 
         if not thorough:
+            length = min(by_rows, _LONGEST_DEFAULT)
             return cls(
-                steps=scaled(400),
+                steps=scaled(400 * length),
                 annealing=scaled(300),
-                last_steps=scaled(600),
-                last_annealing=scaled(600),
+                last_steps=scaled(800 * length),
+                last_annealing=scaled(700 * length),
                 least_gain=0.05,
             )
         # Hidden columns would link those that the user has forbidden to interact.

@@ -13,8 +13,8 @@ from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.density.energy import Weights
 from jaxhllm.density.packing import Packing
 from jaxhllm.density.schedule import Schedule
-from jaxhllm.density.trainer import Penalties, Trainer
-from jaxhllm.density.training import State
+from jaxhllm.density.trainer import BLOCK, Penalties, Trainer
+from jaxhllm.density.training import Setting, State
 from jaxhllm.hierarchical.design import Design
 from jaxhllm.hierarchical.training_data import Counts
 from jaxhllm.inference import exact
@@ -37,6 +37,8 @@ _STARTS = {1.0: 1.0, 0.5: 2.0}
 _LATER_PACE, _MOST_CHANGES = 0.7, 2
 # A bracket whose upper end is more than this many nats above its estimate shows a mode that few chains reach.
 _WIDE_BRACKET = 1.0
+# Such a mode is trained away at this pace, which is doubled each time that it survives, this many times at most.
+_REPAIR_PACE, _MOST_REPAIRS = 0.05, 5
 # The report's figures that no longer hold once the weights have changed.
 _OUTDATED = ("log_likelihood", "parameters", "aic", "bic", "deviance", "pearson", "df", "p_value")
 
@@ -68,6 +70,7 @@ class Losses(NamedTuple):
 @dataclass(frozen=True)
 class _Candidate:
     penalties: Penalties
+    setting: Setting
     state: State
     losses: Losses
 
@@ -104,13 +107,14 @@ def with_likelihood(
                     schedule,
                 )
                 stage = again if again.kept else stage
-        if stage.kept and thorough and best is not None:
-            weights = _continued(trainer, schedule, best, whole, model.lam)
-            stage = replace(stage, penalties=tuple(best.penalties._asdict().items()))
-        elif stage.kept:
-            weights = _refitted(trainer, schedule, whole, model.lam)
-        if stage.kept or constant is None:
-            constant = _bracket(trainer, weights, schedule.last_annealing)
+        if stage.kept:
+            if thorough and best is not None:
+                trained = _continued(trainer, schedule, best, whole, model.lam)
+                stage = replace(stage, penalties=tuple(best.penalties._asdict().items()))
+            else:
+                trained = _refitted(trainer, schedule, whole, model.lam)
+            weights, constant = _without_spurious_modes(trainer, schedule, *trained)
+        assert constant is not None
         changes: dict[str, Any] = {}
         if stage.kept:
             model = _as_model(packing, jax.device_get(weights), model)
@@ -131,7 +135,9 @@ def _compared(before: Losses, after: Losses, schedule: Schedule) -> LikelihoodSt
     return LikelihoodStage(kept=kept, before=before.mean, after=after.mean)
 
 
-def _continued(trainer: Trainer, schedule: Schedule, best: _Candidate, whole: Weights, lam: float) -> Weights:
+def _continued(
+    trainer: Trainer, schedule: Schedule, best: _Candidate, whole: Weights, lam: float
+) -> tuple[State, Setting]:
     """The best candidate, trained on all rows. Terms that only all rows together found join in."""
     counts, weights = (
         np.asarray(trainer.packing.design.data.rows.counts),
@@ -142,14 +148,29 @@ def _continued(trainer: Trainer, schedule: Schedule, best: _Candidate, whole: We
     )
     setting = trainer.setting(moving, counts, lam, best.penalties)
     state = best.state._replace(weights=weights, average=weights)
-    return trainer.train(state, setting, counts, schedule.last_steps, _LATER_PACE).average
+    return trainer.train(state, setting, counts, schedule.last_steps, _LATER_PACE), setting
 
 
-def _refitted(trainer: Trainer, schedule: Schedule, weights: Weights, lam: float) -> Weights:
+def _refitted(trainer: Trainer, schedule: Schedule, weights: Weights, lam: float) -> tuple[State, Setting]:
     """From the start that ends best on the training rows. So it needs no fold, and `model.options` can repeat it."""
     counts = np.asarray(trainer.packing.design.data.rows.counts)
     trial = _Trial(trainer, replace(schedule, steps=schedule.last_steps), Fold(lam, counts, counts))
-    return trial.best(weights).state.average
+    best = trial.best(weights)
+    return best.state, best.setting
+
+
+def _without_spurious_modes(
+    trainer: Trainer, schedule: Schedule, state: State, setting: Setting
+) -> tuple[Weights, Bracket]:
+    """The last weights and their bracket. A mode grows wherever no chain has been, so chains are sent into it."""
+    counts = np.asarray(trainer.packing.design.data.rows.counts)
+    constant = _bracket(trainer, state.average, schedule.last_annealing)
+    for repair in range(_MOST_REPAIRS):
+        if constant.upper - constant.estimate <= _WIDE_BRACKET:
+            break
+        state = trainer.train(trainer.at_suspects(state), setting, counts, BLOCK, _REPAIR_PACE * 2**repair)
+        constant = _bracket(trainer, state.average, schedule.last_annealing)
+    return state.average, constant
 
 
 @dataclass(frozen=True)
@@ -212,7 +233,7 @@ class _Trial:
             found._replace(links=np.asarray(state.weights.links)), fold.train, fold.lam, penalties
         )
         state = trainer.train(state, setting, fold.train, steps, pace)
-        return _Candidate(penalties, state, self.losses(state.average))
+        return _Candidate(penalties, setting, state, self.losses(state.average))
 
 
 def _bracket(trainer: Trainer, weights: Weights, steps: int) -> Bracket:

@@ -129,17 +129,32 @@ class Trainer:
 
     def bracket(self, weights: Weights, steps: int) -> Bracket:
         """Of log Z. Half of the chains go forwards, and the others in reverse from rows."""
-        energies = self._by_row(
-            lambda codes: _excess(self.structure, weights, self.classes, codes), self._pool
-        )
-        # Where the model has put too much into a rare mode, these rows are the likeliest to be in it.
-        suspects = np.argsort(-energies)[: _POOL // 100]
-        starts = np.append(
-            self.rng.choice(suspects, _SUSPECTS), self.rng.integers(_POOL, size=CHAINS // 2 - _SUSPECTS)
-        )
-        codes = pad(self._pool[starts], CHAINS, MISSING).T.astype(np.int32)
+        rows = self._pool[self.rng.integers(_POOL, size=CHAINS // 2 - _SUSPECTS)]
+        codes = pad(np.vstack([self._suspects(weights), rows]), CHAINS, MISSING).T.astype(np.int32)
         backward, forward = self._anneal(weights, codes, steps).reshape(2, -1)
-        return bracket(forward, backward)
+        return bracket(forward, backward[_SUSPECTS:], backward[:_SUSPECTS])
+
+    def at_suspects(self, state: State) -> State:
+        """Go on from the averaged weights, with a few chains where they would fall into a spurious mode."""
+        chains = np.array(state.chains)
+        # These chains are the last to be restarted.
+        chains[:, (int(state.steps) // 2 - 1 - np.arange(_SUSPECTS)) % CHAINS] = self._suspects(
+            state.average
+        ).T
+        return state._replace(weights=state.average, chains=chains)
+
+    def _suspects(self, weights: Weights) -> np.ndarray:
+        """The rows that are the likeliest to lie near a mode into which the model has put far too much.
+
+        One has the rarest level in every column, where the features are largest. The others are real rows
+        that the model favours far more than the latent classes do.
+        """
+        excess = self._by_row(lambda codes: _excess(self.structure, weights, self.classes, codes), self._pool)
+        favoured = self.rng.choice(np.argsort(-excess)[: _POOL // 100], _SUSPECTS - 1)
+        frequencies = self.packing.design.data.frequencies
+        return np.vstack(
+            [np.where(frequencies > 0, frequencies, np.inf).argmin(axis=1), self._pool[favoured]]
+        )
 
     def energies(self, weights: Weights, counts: Counts) -> tuple[Float[np.ndarray, " scored"], Counts]:
         """Of the rows under these counts, with hidden columns and gaps summed out, and what each counts for."""

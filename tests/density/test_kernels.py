@@ -1,6 +1,6 @@
 """The dense energy, its chains and its annealing, against enumeration."""
 
-from itertools import product
+from itertools import combinations, product
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ from scipy.special import logsumexp
 import jaxhllm as hllm
 from jaxhllm.data.variables import Variables
 from jaxhllm.density.packing import Packing
+from jaxhllm.density.schedule import Schedule
+from jaxhllm.density.stage import _without_spurious_modes
 from jaxhllm.density.trainer import Penalties, Trainer
 from jaxhllm.factors.tensors import pack_bases, pack_tables
 from jaxhllm.hierarchical.design import Design
@@ -99,3 +101,30 @@ def as_model(trainer, weights):
     return hllm.Model(
         with_hidden(trainer.packing.design.encoding.variables, hidden), trainer.packing.factors(weights)
     )
+
+
+def test_a_mode_that_no_row_is_near_is_found_and_trained_away():
+    """Rows have a few of 40 columns on. Weak, positive pairs add up to a far heavier mode with all of them on."""
+    columns = 40
+    table = 1 * (np.random.default_rng(0).random((2000, columns)) < 0.035)
+    design = Design.read(table, None, parameterization="standardized", loss="pseudo")
+    mains = [([column], np.array([0.0, -3.6])) for column in range(columns)]
+    pairs = [(list(pair), np.diag([0.0, 0.25])) for pair in combinations(range(columns), 2)]
+    packing, (weights,) = Packing.of(design, pack_tables(mains + pairs))
+    counts = np.asarray(design.data.rows.counts)
+    trainer = Trainer(packing, counts, lambda: None)
+
+    def all_off_and_all_on(weights):
+        graph = FactorGraph.of(packing.factors(jax.device_get(weights)), (2,) * columns)
+        return graph.energy(np.repeat([[0], [1]], columns, axis=1))
+
+    state = trainer.start(weights, 0)
+    off, on = all_off_and_all_on(state.weights)
+    assert on - off == pytest.approx(780 * 0.25 - 40 * 3.6, abs=1e-2)
+    assert trainer.bracket(state.weights, 300).upper > on - 1
+
+    setting = trainer.setting(weights, counts, 0.01, Penalties())
+    weights, constant = _without_spurious_modes(trainer, Schedule.of(packing, thorough=False), state, setting)
+    off, on = all_off_and_all_on(weights)
+    assert on < off - 5
+    assert off < constant.lower < constant.upper < constant.lower + 0.2
