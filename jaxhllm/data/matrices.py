@@ -15,6 +15,9 @@ from jaxtyping import Float
 # A NumPy array, a SciPy sparse array in CSR or CSC form, or a JAX array that came in as one.
 type Matrix = Any
 
+# Two correlations that differ by this much are equal up to rounding, also in single precision.
+_ASYMMETRY = 1e-6
+
 
 def read_matrix(
     X: Any,
@@ -95,6 +98,14 @@ def column_names(X: Any) -> tuple[Hashable, ...] | None:
 def is_sparse(X: Any) -> bool:
     # Asking SciPy would import it.
     return hasattr(type(X), "tocsc")
+
+
+def is_symmetric(values: Float[np.ndarray, "rows columns"]) -> bool:
+    """Up to rounding. An entry near zero can be nothing else, so it is measured against the diagonal."""
+    if values.shape[0] != values.shape[1]:
+        return False
+    deviations = np.sqrt(np.abs(np.nan_to_num(values.diagonal())))
+    return np.allclose(values, values.T, atol=_ASYMMETRY * np.outer(deviations, deviations))
 
 
 def is_traced(*values: Any) -> bool:

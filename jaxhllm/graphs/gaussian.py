@@ -15,7 +15,7 @@ from jaxhllm._util.checks import check_choice, check_count, check_number
 from jaxhllm._util.compiling import jit
 from jaxhllm._util.messages import warn
 from jaxhllm.data.frames import as_frame, is_frame, series_like
-from jaxhllm.data.matrices import read_matrix
+from jaxhllm.data.matrices import is_symmetric, read_matrix
 from jaxhllm.data.table import TableLike
 from jaxhllm.data.variables import listed
 from jaxhllm.graphs.independence import Criterion, MomentTests
@@ -36,8 +36,6 @@ MAX_COLUMNS = 2000
 _TOLERANCE, _MAX_STEPS = 1e-8, 5000
 # Newton's method is the faster for up to this many edges, or for this many a column. Its steps are cubic in them.
 _NEWTON_EDGES, _NEWTON_EDGES_A_COLUMN = 1000, 2
-# Two correlations that differ by this much are equal up to rounding, also in single precision.
-_ASYMMETRY = 1e-6
 # Bounds that are tried, as shares of the largest entry of the graphical lasso's precision.
 _BOUND_SHARES = np.linspace(0.95, 0.3, 14)
 
@@ -211,7 +209,7 @@ class _Moments:
         if not 1 <= frame.shape[1] <= MAX_COLUMNS or frame.empty:
             raise ValueError(f"The table has shape {frame.shape}. Pass rows of 1 to {MAX_COLUMNS:,} columns.")
         values = read_matrix(frame, "The table")
-        symmetric = _is_symmetric(values)
+        symmetric = is_symmetric(values)
         if observations is None:
             if symmetric and len(values) > 1:
                 raise ValueError(
@@ -255,14 +253,6 @@ class _Moments:
             pd.DataFrame(part, names, names) for part in (precision / self.scales, residual * self.scales)
         )
         return GaussianGraph(self.mean, markov, leftover, converged, **settings)
-
-
-def _is_symmetric(values: Float[np.ndarray, "rows columns"]) -> bool:
-    """Up to rounding. An entry near zero can be nothing else, so it is measured against the diagonal."""
-    if values.shape[0] != values.shape[1]:
-        return False
-    deviations = np.sqrt(np.abs(values.diagonal()))
-    return np.allclose(values, values.T, atol=_ASYMMETRY * np.outer(deviations, deviations))
 
 
 def _solve_by_newton(

@@ -109,6 +109,7 @@ def parents_in(edges: Int[np.ndarray, "edges 2"], nodes: int) -> Int[np.ndarray,
     >>> parents_in(np.array([[0, 2], [1, 2]]), 4).tolist()
     [-1, 2, 0, -1]
     """
+    # Importing SciPy's search would triple the time of a first `chow_liu`.
     neighbours: list[list[int]] = [[] for _ in range(nodes)]
     for a, b in edges.tolist():
         neighbours[a].append(b)

@@ -15,7 +15,7 @@ from jaxhllm.data.columns import reasons_to_ignore, warn_of_guesses
 from jaxhllm.data.counts import split_counts
 from jaxhllm.data.declarations import Declarations, KindKeywords
 from jaxhllm.data.frames import as_frame
-from jaxhllm.data.matrices import read_matrix
+from jaxhllm.data.matrices import is_symmetric, read_matrix
 from jaxhllm.data.observations import Observations
 from jaxhllm.data.table import CountsLike, MissingPolicy, TableLike
 from jaxhllm.data.variables import MANY_LEVELS, MAX_NOMINAL_NUMBERS, listed, plain
@@ -157,7 +157,7 @@ def read_measurements(
     if not np.allclose(weights, weights.round(), rtol=1e-9, atol=0):
         # Fractional counts are weights. Whatever their scale, they stand for their effective sample size.
         weights = weights * Observations.of_weights(weights).effective_size / weights.sum()
-    if len(values) > 2 and values.shape == values.T.shape and np.allclose(values, values.T, atol=0):
+    if len(values) > 2 and is_symmetric(values):
         raise ValueError(
             "The table is a symmetric matrix, not rows of observations. Pass distances to from_distances, "
             "and correlations as -log(abs(correlations))."
