@@ -3,24 +3,6 @@
 They need matplotlib, which is imported only when one is called.
 """
 
-from jaxhllm.plots.charts import frequencies, path, selection
-from jaxhllm.plots.dendrogram import tree
-from jaxhllm.plots.heatmap import term
-from jaxhllm.plots.intervals import forest
-from jaxhllm.plots.network import graph, groups, layout
-from jaxhllm.plots.page import report
-from jaxhllm.plots.tiles import mosaic
+import lazy_loader
 
-__all__ = [
-    "forest",
-    "frequencies",
-    "graph",
-    "groups",
-    "layout",
-    "mosaic",
-    "path",
-    "report",
-    "selection",
-    "term",
-    "tree",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,11 @@
+from .charts import frequencies as frequencies
+from .charts import path as path
+from .charts import selection as selection
+from .dendrogram import tree as tree
+from .heatmap import term as term
+from .intervals import forest as forest
+from .network import graph as graph
+from .network import groups as groups
+from .network import layout as layout
+from .page import report as report
+from .tiles import mosaic as mosaic
