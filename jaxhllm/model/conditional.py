@@ -354,7 +354,11 @@ class AbstractConditional(eqx.Module):
         return codes, jnp.all(whole & (codes >= MISSING) & (codes < np.array(self.variables.sizes)))
 
     def _given(self, given: Labels | None) -> Array | None:
-        return None if given is None else self._codes(given)[0]
+        if given is None:
+            return None
+        # A fraction must not pass for the code that it rounds to, so it is put out of range.
+        codes, valid = self._codes(given)
+        return jnp.where(valid, codes, MISSING - 1)
 
 
 class ConditionalModel(AbstractConditional):
@@ -413,4 +417,7 @@ def _key(key: PRNGKeyArray | None, features: Array) -> PRNGKeyArray:
     if key is not None:
         return key
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(features).astype(jnp.float32), jnp.uint32)
-    return jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), jnp.sum(bits, dtype=jnp.uint32))
+    # A plain sum is the same for all one-hot features, and round numbers have only their upper bits set.
+    multipliers = np.random.default_rng(0).integers(2**32, size=len(bits), dtype=np.uint32)
+    digest = jnp.sum((bits ^ (bits >> 16)) * multipliers, dtype=jnp.uint32)
+    return jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), digest)

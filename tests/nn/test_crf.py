@@ -11,6 +11,7 @@ from scipy.special import log_softmax, logsumexp
 
 import jaxhllm as hllm
 from jaxhllm.factors.tensors import unpack_tables
+from jaxhllm.model.conditional import _key
 from tests.oracles import states_of
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -132,6 +133,18 @@ def test_an_approximate_layer_estimates_the_log_probability_and_trains_by_the_ps
     shifted = eqx.tree_at(lambda head: head.weights, head, head.weights + 1e-6)
     rise = sum(pseudo_of(*log_joint(shifted), labels)) - float(value)
     assert slope.weights.sum() == pytest.approx(rise / 1e-6, rel=1e-4)
+
+
+def test_examples_with_one_hot_features_do_not_share_their_draws():
+    keys = jax.jit(jax.vmap(lambda features: jax.random.key_data(_key(None, features))))(np.eye(50))
+    assert len(np.unique(keys, axis=0)) == 50
+
+
+def test_a_fraction_is_no_given_label():
+    head, given = hllm.nn.CRF([2, 2], 2, terms=[], key=KEY), np.array([[0.7, np.nan], [1.0, np.nan]])
+    fraction, whole = jax.vmap(head.marginals, (None, 0))(FEATURES, given)
+    assert np.isnan(fraction).all()
+    assert whole[0].tolist() == [0, 1]
 
 
 def test_a_wide_layer_falls_back_and_is_exact_again_once_sparse():
