@@ -51,8 +51,8 @@ class Schedule:
             return cls(
                 steps=scaled(400 * length),
                 annealing=scaled(300),
-                last_steps=scaled(800 * length),
-                last_annealing=scaled(700 * length),
+                last_steps=scaled(600 * length),
+                last_annealing=scaled(600 * length),
                 least_gain=0.05,
             )
         # Hidden columns would link those that the user has forbidden to interact.

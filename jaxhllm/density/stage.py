@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhllm._util.floats import working_in
+from jaxhllm._util.messages import warn
 from jaxhllm.data.variables import MISSING, Variables
 from jaxhllm.density.energy import Weights
 from jaxhllm.density.packing import Packing
@@ -20,6 +21,7 @@ from jaxhllm.hierarchical.training_data import Counts
 from jaxhllm.inference import exact
 from jaxhllm.inference.graph import FactorGraph
 from jaxhllm.inference.planning import Budget
+from jaxhllm.model.answers import MixingWarning
 from jaxhllm.model.model import Model
 from jaxhllm.model.nodes import fresh_names, with_hidden
 from jaxhllm.model.report import Bracket, LikelihoodStage
@@ -37,8 +39,10 @@ _STARTS = {1.0: 1.0, 0.5: 2.0}
 _LATER_PACE, _MOST_CHANGES = 0.7, 2
 # A bracket whose upper end is more than this many nats above its estimate shows a mode that few chains reach.
 _WIDE_BRACKET = 1.0
-# Such a mode is trained away at this pace, which is doubled each time that it survives, this many times at most.
-_REPAIR_PACE, _MOST_REPAIRS = 0.05, 5
+# Noise alone can widen a bracket by about two nats. A mode is trained away if it adds more than this.
+_SPURIOUS = 3.0
+# That starts at this pace, which is doubled each time that the mode survives, this many times at most.
+_REPAIR_PACE, _MOST_REPAIRS = 0.05, 4
 # The report's figures that no longer hold once the weights have changed.
 _OUTDATED = ("log_likelihood", "parameters", "aic", "bic", "deviance", "pearson", "df", "p_value")
 
@@ -165,10 +169,16 @@ def _without_spurious_modes(
     """The last weights and their bracket. A mode grows wherever no chain has been, so chains are sent into it."""
     counts = np.asarray(trainer.packing.design.data.rows.counts)
     constant = _bracket(trainer, state.average, schedule.last_annealing)
-    for repair in range(_MOST_REPAIRS):
-        if constant.upper - constant.estimate <= _WIDE_BRACKET:
+    paces = [_REPAIR_PACE * 2**repair for repair in range(_MOST_REPAIRS)]
+    while (excess := constant.upper - constant.estimate) > _SPURIOUS:
+        if not paces:
+            warn(
+                f"The model keeps a mode far from its rows, so its log-probabilities may be {excess:.0f} nats too "
+                "high. report.log_partition has the bounds. goal='density' or a larger lam can remove it.",
+                MixingWarning,
+            )
             break
-        state = trainer.train(trainer.at_suspects(state), setting, counts, BLOCK, _REPAIR_PACE * 2**repair)
+        state = trainer.train(trainer.at_suspects(state), setting, counts, BLOCK, paces.pop(0))
         constant = _bracket(trainer, state.average, schedule.last_annealing)
     return state.average, constant
 

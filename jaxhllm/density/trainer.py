@@ -137,10 +137,8 @@ class Trainer:
     def at_suspects(self, state: State) -> State:
         """Go on from the averaged weights, with a few chains where they would fall into a spurious mode."""
         chains = np.array(state.chains)
-        # These chains are the last to be restarted.
-        chains[:, (int(state.steps) // 2 - 1 - np.arange(_SUSPECTS)) % CHAINS] = self._suspects(
-            state.average
-        ).T
+        # Neighbouring chains restart one after another, so these are spread out.
+        chains[:, :: CHAINS // _SUSPECTS] = self._suspects(state.average).T
         return state._replace(weights=state.average, chains=chains)
 
     def _suspects(self, weights: Weights) -> np.ndarray:

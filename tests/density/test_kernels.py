@@ -124,7 +124,11 @@ def test_a_mode_that_no_row_is_near_is_found_and_trained_away():
     assert trainer.bracket(state.weights, 300).upper > on - 1
 
     setting = trainer.setting(weights, counts, 0.01, Penalties())
-    weights, constant = _without_spurious_modes(trainer, Schedule.of(packing, thorough=False), state, setting)
+    schedule = Schedule.of(packing, thorough=False)
+    frozen = setting._replace(rates=jax.tree.map(lambda rate: 0 * rate, setting.rates))
+    with pytest.warns(hllm.MixingWarning, match="mode far from its rows"):
+        _without_spurious_modes(trainer, schedule, state, frozen)
+    weights, constant = _without_spurious_modes(trainer, schedule, state, setting)
     off, on = all_off_and_all_on(weights)
     assert on < off - 5
     assert off < constant.lower < constant.upper < constant.lower + 0.2
