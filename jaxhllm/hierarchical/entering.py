@@ -38,10 +38,11 @@ def entering_terms(
         lam: The strength of the penalty.
         working: Terms that need no test.
         least_move: Smaller moves count as none. With None, the answer is only a quick guess.
-        thorough: Whether to test a wide table's many candidates that have no active sub-term.
+        thorough: Whether to test a wide table's many candidates that have no strong sub-term.
     """
     least, sweeps = (_GUESS_SHARE * lam, _GUESS_SWEEPS) if least_move is None else (least_move, _SWEEPS)
-    design, gradients = iterate.design, iterate.gradients(iterate.search.complete_order if thorough else 2)
+    design = iterate.design
+    gradients = iterate.gradients(iterate.search.complete_order) if thorough else iterate.quick_gradients()
     known = design.encoding.term_array(working).keys
     for failing in _failing(iterate, gradients, lam, max(_FIRST_FAILING, 2 * len(iterate.active))):
         if among(failing.keys, known).all():

@@ -49,7 +49,7 @@ class Iterate:
     steps: int = 0
     """Of the solver, in all working sets at this lam."""
     _gradients: dict[int, Gradients] = field(default_factory=dict, repr=False)
-    """A cache. The gradients that end the search at one lam also begin it at the next."""
+    """A cache by complete order, or by zero for a quick guess. The gradients that end one lam also begin the next."""
 
     @classmethod
     def of(
@@ -131,15 +131,24 @@ class Iterate:
         order = self.search.order_to_scan(self.active, complete_order)
         known = max(self._gradients, default=0)
         if known < order:
-            self._gradients[known := order] = self._find_gradients(order)
+            self._gradients[known := order] = self._find_gradients(order, self.active)
         return self._gradients[known]
 
-    def _find_gradients(self, complete_order: int) -> Gradients:
+    def quick_gradients(self) -> Gradients:
+        """Of all pairs, and at least of the terms that add a variable to one of the strongest terms."""
+        if not self._gradients:
+            strongest = self.search.strongest(self.problem.layout, self.params)
+            if strongest is None:
+                return self.gradients(2)
+            self._gradients[0] = self._find_gradients(2, strongest)
+        return self._gradients[max(self._gradients)]
+
+    def _find_gradients(self, complete_order: int, extended: Set[Term]) -> Gradients:
         objective, layout, rows = self.problem.objective, self.problem.layout, self.problem.rows
         kernel = objective.kernel
         if isinstance(kernel, FieldKernel):
             if not self.search.on_grid:
-                parents = self.search.parents(self.active, complete_order)
+                parents = self.search.parents(extended, complete_order)
                 coefficients = self.coefficients.astype(self.dtype)
                 return extension_gradients(kernel, layout, coefficients, rows, parents)
             kernel = StateKernel.of(kernel.loss, layout, lambda *_: objective.coefficient_count)

@@ -7,9 +7,10 @@ from math import comb, prod
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxhllm._util.messages import approximately
+from jaxhllm.factors.layout import Layout
 from jaxhllm.factors.term_arrays import Keys, TermArray, among
 from jaxhllm.factors.terms import Term, all_terms, closure, in_order, sum_of_products
 from jaxhllm.hierarchical.design import Design
@@ -31,6 +32,8 @@ _AFFORDABLE, _POSSIBLE = _Limits(5e10, 2**24), _Limits(5e12, 2**27)
 _AFFORDABLE_STATES = 2**22
 # A pass that costs no more than this many evaluations of the loss is affordable at any size.
 _AFFORDABLE_EVALUATIONS = 64
+# A guess at what enters takes this many multiplications, or as many as these evaluations of the loss if that is more.
+_GUESS, _GUESS_EVALUATIONS = 2e9, 4
 # In the standardized basis the default search extends no term with more weights than this.
 _LARGEST_PARENT = 2**8
 
@@ -112,6 +115,21 @@ class Search:
         most_are_parents = self.complete_order <= 3 and 2 * len(active) > pairs
         return max(self.complete_order if self.on_grid or most_are_parents else wanted, 1)
 
+    def strongest(self, layout: Layout, params: Float[np.ndarray, " params"]) -> Set[Term] | None:
+        """The largest terms with their sub-terms, as many as are quick to extend. None if that is about all.
+
+        On a wide table most active terms are barely above the noise, and seldom have a super-term that enters.
+        """
+        if self.on_grid:
+            return None
+        norms = layout.block_norms(params) * (layout.orders < self.design.max_order)
+        ranked = np.argsort(-norms, kind="stable")[: np.count_nonzero(norms)]
+        monomials = np.cumsum(np.bincount(layout.monomials[0], minlength=len(norms))[ranked])
+        affordable = max(_GUESS / _multiplications(self.design, 1), _GUESS_EVALUATIONS * layout.basis.width)
+        if monomials.max(initial=0) <= 2 * affordable:
+            return None
+        return closure(layout.terms[index] for index in ranked[monomials <= affordable].tolist())
+
     def parents(self, active: Set[Term], complete_order: int) -> TermArray:
         """Variables and terms such that every candidate is one of them with one more variable."""
         encoding = self.design.encoding
@@ -142,6 +160,11 @@ def _within(design: Design, order: int, limits: _Limits) -> bool:
     basis, variables = design.encoding.basis, len(design.encoding.columns)
     parents = sum(sum_of_products([1] * variables, max(order - 1, 1))[1:])
     monomials = basis.channels * sum(sum_of_products(basis.widths, max(order - 1, 1))[1:])
-    multiplications = design.encoding.copies * monomials * basis.features * design.data.padded_length
+    multiplications = _multiplications(design, monomials)
     quick = multiplications <= limits.multiplications or monomials <= _AFFORDABLE_EVALUATIONS * basis.width
     return order <= 2 or (quick and max(parents * variables, order * monomials) <= limits.norms_kept)
+
+
+def _multiplications(design: Design, monomials: float) -> float:
+    """To extend so many monomials by every feature."""
+    return design.encoding.copies * monomials * design.encoding.basis.features * design.data.padded_length

@@ -21,7 +21,7 @@ from jaxhllm.hierarchical.entering import entering_terms
 from jaxhllm.hierarchical.imputer import Imputer
 from jaxhllm.hierarchical.iterate import Iterate
 from jaxhllm.hierarchical.limits import check_all_terms, check_terms
-from jaxhllm.hierarchical.precision import SCORING, fit_tolerance, loss_dtype
+from jaxhllm.hierarchical.precision import ROUGH, SCORING, fit_tolerance, loss_dtype
 from jaxhllm.hierarchical.problem import solve
 from jaxhllm.hierarchical.search import Search
 from jaxhllm.hierarchical.state import FitState
@@ -125,7 +125,7 @@ def optimize(state: FitState, lams: Sequence[float], *, slack: float = 1.0) -> F
     def search(state: FitState, lams: Sequence[float], tolerance: float, starts: Starts | None) -> FitState:
         return solve_on_working_sets(
             _Progress(state, set(), starts, solved=False),
-            lambda progress, reached: _expand(progress, lams, reached, tolerance, rough=tolerance > final),
+            lambda progress, reached: _expand(progress, lams, reached, tolerance, slack=tolerance / final),
             lambda progress, wanted: _solve_working_set(progress, lams, wanted),
             tolerance,
         ).state
@@ -212,10 +212,11 @@ def _solve_working_set(progress: _Progress, lams: Sequence[float], tolerance: fl
 
 
 def _expand(
-    progress: _Progress, lams: Sequence[float], reached: float, final: float, *, rough: bool
+    progress: _Progress, lams: Sequence[float], reached: float, final: float, *, slack: float
 ) -> tuple[_Progress, float] | None:
     """The next working set and the tolerance to solve it to, or None if the fit is over."""
     state, precise, thorough, tested = progress.state, reached <= final, False, lams
+    rough = slack > 1
     if precise and not any(iterate.converged for iterate in state.iterates):
         return None
     # Once the solves are precise the set only grows, so the search ends. Until then, zero terms are dropped.
@@ -223,6 +224,9 @@ def _expand(
     entering = _entering(state, tested, kept, least_move, thorough)
     # A rough fit leaves out terms whose moves together are within its tolerance.
     if precise and _length(entering) <= rough * final:
+        # A fit that is only scored need not extend its weakest terms.
+        if slack > 2 * ROUGH and state.search.complete_order <= 2:
+            return None
         # For a rough fit of folds, one is enough to show a strong term that has no active sub-term.
         thorough, tested = True, lams[:1] if rough and min(lams) == max(lams) else lams
         entering = _entering(state, tested, kept, least_move, thorough)
