@@ -126,15 +126,12 @@ def _backward(kept: tuple[Tiles, Array], residuals: Array) -> tuple[None, Array,
     tiles, features = kept
 
     def fill(gradient: Array, slab: Array, outputs: Array, contexts: Array) -> Array:
-        part = jnp.einsum("twr,thr->twh", contexts, take(residuals, outputs), precision=PRECISION).mT
+        part = jnp.einsum("twr,thr->twh", contexts, take(residuals, outputs), precision=PRECISION)
         return jax.lax.dynamic_update_index_in_dim(gradient, part, slab, 0, allow_negative_indices=False)
 
-    return (
-        None,
-        residuals,
-        tiles.over_slabs(fill, jnp.zeros(tiles.coefficients.shape, residuals.dtype), features),
-        None,
-    )
+    # A CPU repacks the second operand of a product, so the small one must stay in that place.
+    empty = jnp.zeros(tiles.coefficients.mT.shape, residuals.dtype)
+    return None, residuals, tiles.over_slabs(fill, empty, features).mT, None
 
 
 # A loop that stops after the slabs in use cannot be differentiated in reverse, so its transpose is given.
