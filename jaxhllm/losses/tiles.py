@@ -41,7 +41,8 @@ class Tiles(eqx.Module):
     def of(cls, layout: Layout, padding: Padding, *, lowest_order: int) -> Self:
         """Pack the monomials of the terms of order `lowest_order` or more."""
         basis, (term, features, strides) = layout.basis, layout.monomials
-        height = padding("tile_height", tile_height(basis))
+        # XLA's products on a CPU are three times as fast with a second line, even one of padding.
+        height = padding("tile_height", max(tile_height(basis), 2))
         # A power of two, at least four times the height.
         width = max(8, 1 << (4 * height - 1).bit_length())
         depth = features.shape[1]
