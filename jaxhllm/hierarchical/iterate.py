@@ -108,8 +108,8 @@ class Iterate:
             gradients = self.gradients(2)
             assert isinstance(gradients, GridGradients)
             return gradients.loss
-        if design.data.rows.pseudo_count is None and not rows.mesh:
-            # This spares the fit a program. Rows in float32 still give a mean that is right to eight digits.
+        if design.encoding.basis.is_standardized and design.data.rows.pseudo_count is None and not rows.mesh:
+            # This spares a default fit a program. Rows in float32 still give a mean that is right to eight digits.
             return float(np.average(self._row_losses, weights=rows.counts))
         return float(mean_loss(self.problem.objective, rows, self.padded_params))
 
