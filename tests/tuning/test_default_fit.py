@@ -69,6 +69,25 @@ def test_half_the_pairs_give_the_gradients_of_all_triples(parameterization):
     )
 
 
+def test_extending_only_the_strongest_terms_between_checks_gives_the_same_optimum(monkeypatch):
+    table, guesses, strongest = measurements(0).dropna(), [], Search.strongest
+    options = {"lam": 0.02, "loss": "pseudo", "parameterization": "standardized", "search": "extended"}
+    expected = hllm.fit(table, **options)
+
+    def recorded(*arguments):
+        guesses.append(strongest(*arguments))
+        return guesses[-1]
+
+    monkeypatch.setattr(Search, "strongest", recorded)
+    monkeypatch.setattr("jaxhllm.hierarchical.search._GUESS", 0)
+    monkeypatch.setattr("jaxhllm.hierarchical.search._GUESS_EVALUATIONS", 1)
+    model = hllm.fit(table, **options)
+    assert 0 < len(guesses[-1]) < len(model.terms)
+    assert max(map(len, model.terms)) > 2
+    assert model.terms == expected.terms
+    assert model.report.objective == pytest.approx(expected.report.objective, rel=1e-6)
+
+
 def test_the_default_search_says_that_it_extends_no_large_term():
     table = pd.DataFrame(np.random.default_rng(0).integers(200, size=(5000, 3))).astype("category")
     search = Search.of(Design.read(table, None, parameterization="standardized"))
