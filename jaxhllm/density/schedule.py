@@ -52,7 +52,8 @@ class Schedule:
                 steps=scaled(400 * length),
                 annealing=scaled(300),
                 last_steps=scaled(600 * length),
-                last_annealing=scaled(600 * length),
+                # A shorter run leaves the bracket of a very wide model too wide to tell a mode from noise.
+                last_annealing=max(scaled(600 * length), 600),
                 least_gain=0.05,
             )
         # Hidden columns would link those that the user has forbidden to interact.
